@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench
+
+demo: .venv/.recipes
+	$(BIN)/onward train digits run_dir=runs/digits
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.peers
+	$(BIN)/python -m benchmarks
+
+# Dependency groups need pip 25.1.
+.venv/.pip:
+	$(PYTHON) -m venv .venv
+	$(PIP) "pip>=25.1"
+	touch $@
+
+.venv/.recipes: .venv/.pip pyproject.toml constraints.txt
+	$(PIP) --editable ".[recipes]"
+	touch $@
+
+.venv/.dev: .venv/.pip pyproject.toml constraints.txt
+	$(PIP) --editable ".[recipes,tensorboard,mlflow,wandb]" --group dev
+	touch $@ .venv/.recipes
+
+.venv/.peers: .venv/.recipes
+	$(PIP) --group peers
+	touch $@
