@@ -1,0 +1,72 @@
+"""Onward: kill a run at any instant, type the same command, and it ends with the same bits."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from onward.average import WeightAverage
+    from onward.conf import (
+        NTKConf,
+        StopCriterionConf,
+        TrainingConf,
+        VariationalTraining,
+        register_training_configs,
+    )
+    from onward.data import Data
+    from onward.hooks import Callback, Run
+    from onward.job import Job
+    from onward.record import TrainingStats, WeightTrainingStat
+    from onward.runtime import setup
+    from onward.state import TrainState
+    from onward.trainer import Result, Trainer
+
+# Names load on first use, so that commands which only read files start without torch.
+_HOMES = {
+    "Callback": "hooks",
+    "Data": "data",
+    "Job": "job",
+    "NTKConf": "conf",
+    "Result": "trainer",
+    "Run": "hooks",
+    "StopCriterionConf": "conf",
+    "TrainState": "state",
+    "Trainer": "trainer",
+    "TrainingConf": "conf",
+    "TrainingStats": "record",
+    "VariationalTraining": "conf",
+    "WeightAverage": "average",
+    "WeightTrainingStat": "record",
+    "register_training_configs": "conf",
+    "setup": "runtime",
+}
+
+__all__ = [
+    "Callback",
+    "Data",
+    "Job",
+    "NTKConf",
+    "Result",
+    "Run",
+    "StopCriterionConf",
+    "TrainState",
+    "Trainer",
+    "TrainingConf",
+    "TrainingStats",
+    "VariationalTraining",
+    "WeightAverage",
+    "WeightTrainingStat",
+    "register_training_configs",
+    "setup",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'onward' has no attribute {name!r}")
+        return getattr(import_module(f"onward.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,0 +1,93 @@
+"""What one rank contributes to a checkpoint, laid out by file but not yet written."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from onward.checkpoint import codec, shards
+from onward.checkpoint.manifest import MODEL_FILE, state_file
+from onward.checkpoint.tensorfile import DTYPE_CODES
+from onward.distributed import is_sharded, local
+from onward.errors import InputError, NonFiniteError, some
+from onward.record import TrainingStats
+
+MODEL = "model"
+
+
+class Contents:
+    """A state in named sections. `shared` ones are alike on all ranks, so rank 0 saves them, but
+    for their shards; each rank saves its `own`. The tensors are still the live ones."""
+
+    def __init__(
+        self,
+        step: int,
+        record: TrainingStats,
+        shared: Mapping[str, Any],
+        own: Mapping[str, Any],
+        rank: int = 0,
+    ) -> None:
+        self.step, self.record, self.rank = step, record, rank
+        self.best: dict[str, Any] | None = None
+        self.files: dict[str, dict[str, torch.Tensor]] = {}
+        self._shards: dict[str, list[int]] = {}
+        self._names: set[str] = set()
+        self._weights: dict[str, tuple[str, str]] = {}
+        self._whole_model = not any(map(is_sharded, shared[MODEL].values()))
+        sections = {}
+        for is_shared, states in ((True, shared), (False, own)):
+            for name, state in states.items():
+                keep = rank == 0 or not is_shared
+                node = codec.encode(state, name, partial(self._put, keep=keep))
+                if keep:
+                    sections[name] = node
+        self.skeleton = {"sections": sections, "shards": self._shards}
+
+    @property
+    def best_step(self) -> int | None:
+        return None if self.best is None else int(self.best["step"])
+
+    def _put(self, path: str, tensor: torch.Tensor, *, keep: bool) -> codec.Node:
+        if tensor.dtype not in DTYPE_CODES or tensor.layout != torch.strided or tensor.is_meta:
+            raise InputError(
+                f"{path} can't be saved: safetensors can't hold a {tensor.dtype} tensor "
+                f"with layout {tensor.layout} on the device {tensor.device}."
+            )
+        while path in self._names:  # The keys 1 and "1" have the same path.
+            path += "'"
+        self._names.add(path)
+        section, _, key = path.partition("/")
+        file, name = state_file(self.rank, "safetensors"), path
+        node = {"$": "tensor", "dtype": codec.dtype_name(tensor.dtype), "shape": [*tensor.shape]}
+        if is_sharded(tensor):
+            node["in"] = "shards"
+            keep = shards.is_first_replica(tensor)
+            if keep:
+                self._shards[name] = shards.offsets(tensor)
+        elif section == MODEL and self._whole_model:
+            node["in"] = "model"
+            file, name = MODEL_FILE, key
+        if keep:
+            self.files.setdefault(file, {})[name] = local(tensor)
+            if section == MODEL:
+                self._weights[key] = (file, name)
+        return {**node, "name": name} | ({} if tensor.is_cpu else {"on_device": True})
+
+    def nonfinite_weights(self) -> list[str]:
+        places = self._weights.items()
+        return [key for key, (file, name) in places if not _is_finite(self.files[file][name])]
+
+    def refuse_nonfinite(self, exempt: frozenset[str]) -> None:
+        if bad := [key for key in self.nonfinite_weights() if key not in exempt]:
+            raise NonFiniteError(
+                f"At step {self.step} the model has non-finite values in {some(bad)}, so it was "
+                "not saved. Older checkpoints are untouched. Try a lower learning rate."
+            )
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() == 1:
+        return True
+    # A sum needs no memory and settles nearly every case; it may overflow, though.
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())

@@ -1,0 +1,127 @@
+"""A checkpoint's table of contents, and the check of its files against it."""
+
+import json
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from onward.errors import CheckpointError, DamagedCheckpointError, OnwardError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+MODEL_FILE = "model.safetensors"
+MAX_MANIFEST_BYTES = 16 * 2**20
+MAX_STATE_BYTES = 2**30
+# Small enough to stay in the processor's cache between hashing and copying.
+CHUNK_BYTES = 2**20
+
+
+def state_file(rank: int, suffix: str) -> str:
+    return f"state-{rank:05d}.{suffix}"
+
+
+# The only names that are ever opened, so a manifest can't point anywhere else.
+_FILE_NAME = re.compile(r"model\.safetensors|state-[0-9]{5}\.(json|safetensors)")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: int
+    ranks: int
+    files: dict[str, dict[str, Any]]
+    """Each file's "bytes" and "xxh3_128"."""
+    record: dict[str, Any]
+    """The fields of TrainingStats."""
+    best: dict[str, Any] | None
+    """The "metric", "value" and "step" of the run's best score so far."""
+
+    def to_bytes(self) -> bytes:
+        content = {"format": FORMAT, **asdict(self)}
+        return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode()
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(content, sort_keys=True).encode())
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever goes wrong in making sense of `path` is damage, unless it is a lack of rights."""
+    try:
+        yield
+    except (OnwardError, MemoryError):
+        raise
+    except PermissionError as error:
+        raise CheckpointError(f"Could not read {path}: {error.strerror}.") from error
+    except Exception as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise DamagedCheckpointError(f"{path} is damaged: {str(cause)[:300]}.") from error
+
+
+def _size(path: Path) -> int:
+    status = path.lstat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is a link or a device, not a plain file")
+    return status.st_size
+
+
+def read_json(path: Path, max_bytes: int) -> Any:
+    with reading(path):
+        if (size := _size(path)) > max_bytes:
+            raise ValueError(f"it has {size:,} bytes, and the limit is {max_bytes:,}")
+        return json.loads(path.read_bytes())
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    content = read_json(path, MAX_MANIFEST_BYTES)
+    with reading(path):
+        if content.pop("checksum", None) != _checksum(content):
+            raise ValueError(f"its checksum is wrong (it gives format {content.get('format')})")
+        if (version := content.pop("format")) > FORMAT:
+            raise CheckpointError(
+                f"{folder} has format {version}, and this Onward reads up to {FORMAT}. "
+                "Upgrade Onward."
+            )
+        manifest = Manifest(**content)
+        _check_fields(manifest)
+    return manifest
+
+
+def _check_fields(manifest: Manifest) -> None:
+    for name in manifest.files:
+        if not _FILE_NAME.fullmatch(name):
+            raise ValueError(f"it lists {name!r}, which is no file of a checkpoint")
+    best_step = manifest.best["step"] if manifest.best is not None else 0
+    if any(type(n) is not int or not 0 <= n < 2**63 for n in (manifest.step, best_step)):
+        raise ValueError("a step in it is no whole number")
+    if not 1 <= manifest.ranks <= len(manifest.files) or any(
+        state_file(rank, "json") not in manifest.files for rank in range(manifest.ranks)
+    ):
+        raise ValueError("it doesn't list a state file for each rank")
+    if not all(isinstance(value, int | float) for value in manifest.record.values()):
+        raise ValueError("its training record holds something other than numbers")
+
+
+def verify(folder: Path, rank: int = 0, ranks: int = 1) -> Manifest:
+    """Check the size and checksum of each file, or of this rank's share of the files."""
+    manifest = read_manifest(folder)
+    chunk = memoryview(bytearray(CHUNK_BYTES))
+    for name, expected in sorted(manifest.files.items())[rank::ranks]:
+        path = folder / name
+        with reading(path):
+            if (size := _size(path)) != expected["bytes"]:
+                raise ValueError(f"it has {size} bytes instead of {expected['bytes']}")
+            hasher = xxhash.xxh3_128()
+            with path.open("rb", buffering=0) as file:
+                while count := file.readinto(chunk):
+                    hasher.update(chunk[:count])
+            if hasher.hexdigest() != expected["xxh3_128"]:
+                raise ValueError("its checksum is wrong")
+    return manifest

@@ -1,0 +1,100 @@
+"""Reading the sections of a checkpoint, on any number of ranks."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from onward.checkpoint import codec, shards
+from onward.checkpoint.contents import MODEL
+from onward.checkpoint.manifest import (
+    MAX_STATE_BYTES,
+    MODEL_FILE,
+    read_json,
+    read_manifest,
+    reading,
+    state_file,
+)
+from onward.checkpoint.tensorfile import restore_dtype
+from onward.distributed import is_sharded
+from onward.record import TrainingStats
+
+_HOST = torch.device("cpu")
+
+
+class Checkpoint:
+    """A checkpoint folder whose checksums the caller has verified."""
+
+    def __init__(self, path: Path, device: torch.device = _HOST) -> None:
+        self.path, self._device = path, device
+        self.manifest = read_manifest(path)
+        with reading(path):
+            self.record = TrainingStats(**self.manifest.record)
+        self._skeletons: dict[int, Any] = {}
+        self._files: dict[str, Any] = {}
+
+    def sections(self, rank: int = 0) -> dict[str, codec.Node]:
+        with reading(self.path):
+            return dict(self._skeleton(rank)["sections"])
+
+    def read(self, section: str, *, rank: int = 0, like: Any = None, borrow: bool = False) -> Any:
+        """A section as `rank` saved it. Where `like` has a sharded tensor of the same shape, only
+        this rank's part is read. With `borrow`, tensors may be views of the mapped file: cheaper
+        for a caller that copies them anyway."""
+
+        def get(node: codec.Node, template: Any) -> torch.Tensor:
+            return self._tensor(node, rank, template, borrow)
+
+        with reading(self.path):
+            return codec.decode(self.sections(rank)[section], get, like)
+
+    def model_layout(self) -> dict[str, tuple[str, list[int]] | None]:
+        """The dtype and shape of each entry of the model; None for one that is no tensor."""
+        with reading(self.path):
+            entries = codec.decode(self.sections()[MODEL], lambda node, _: _Described(node))
+            return {
+                name: (entry["dtype"], entry["shape"]) if isinstance(entry, _Described) else None
+                for name, entry in entries.items()
+            }
+
+    def _skeleton(self, rank: int) -> Any:
+        if rank not in self._skeletons:
+            self._skeletons[rank] = read_json(self.path / state_file(rank, "json"), MAX_STATE_BYTES)
+        return self._skeletons[rank]
+
+    def _mapped(self, file: str, name: str, dtype: torch.dtype) -> torch.Tensor:
+        if file not in self._files:
+            if file not in self.manifest.files:
+                raise ValueError(f"its manifest doesn't list {file}")
+            self._files[file] = safe_open(self.path / file, framework="pt")
+        return restore_dtype(self._files[file].get_tensor(name), dtype)
+
+    def _tensor(self, node: codec.Node, rank: int, like: Any, borrow: bool) -> torch.Tensor:
+        name, shape, dtype = node["name"], node["shape"], codec.dtype_named(node["dtype"])
+        origin = [0] * len(shape)
+        if in_shards := node.get("in") == "shards":
+            parts = [
+                (corner, self._mapped(state_file(holder, "safetensors"), name, dtype))
+                for holder in range(self.manifest.ranks)
+                if (corner := self._skeleton(holder)["shards"].get(name)) is not None
+            ]
+        else:
+            file = MODEL_FILE if node.get("in") == "model" else state_file(rank, "safetensors")
+            parts = [(origin, self._mapped(file, name, dtype))]
+        # Checked before anything is allocated: a claimed size must be backed by bytes on disk.
+        if sum(part.numel() for _, part in parts) != math.prod(shape):
+            raise ValueError(f"{name} doesn't have the size that is recorded for it")
+        if is_sharded(like) and list(like.shape) == shape:
+            return shards.sharded_like(like, dtype, parts)
+        if borrow and not in_shards:
+            return parts[0][1]
+        device = self._device if node.get("on_device") else _HOST
+        whole = torch.empty(shape, dtype=dtype, device=device)
+        shards.fill(whole, origin, parts)
+        return whole
+
+
+class _Described(dict[str, Any]):
+    """A tensor's node in place of the tensor."""

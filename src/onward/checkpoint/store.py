@@ -1,0 +1,143 @@
+"""The folder of a run's checkpoints: naming, committing, finding and pruning them."""
+
+import re
+import shutil
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+
+from onward.checkpoint.manifest import MANIFEST, Manifest, verify
+from onward.errors import CheckpointError, DamagedCheckpointError, InputError, warn
+from onward.files import flush_to_disk, writing
+
+_DRAFT, _REPLACED, _TRASH = ".draft-", ".replaced-", ".trash-"
+_NAME = re.compile(rf"(?:{re.escape(_REPLACED)})?step-([0-9]{{9,18}})")
+
+
+def _beside(path: Path, prefix: str) -> Path:
+    return path.with_name(prefix + path.name)
+
+
+def draft_of(path: Path) -> Path:
+    return _beside(path, _DRAFT)
+
+
+def surviving(path: Path) -> Path:
+    """`path`, or its old self if a kill came between the two renames that replace it."""
+    if path.exists():
+        return path
+    replaced = _beside(path, _REPLACED)
+    return replaced if replaced.exists() else path
+
+
+def remove(path: Path) -> None:
+    with writing(path):
+        if path.is_symlink() or path.is_file():
+            path.unlink()
+        elif path.exists():
+            shutil.rmtree(path)
+
+
+def commit(path: Path) -> None:
+    """Turn the finished draft of `path` into `path`."""
+    flush_to_disk(draft_of(path))
+    replaced = _beside(path, _REPLACED)
+    with writing(path):
+        if path.exists():  # A rename can't land on a folder that holds files.
+            remove(replaced)
+            path.rename(replaced)
+        draft_of(path).rename(path)
+    flush_to_disk(path.parent)
+    remove(replaced)
+
+
+class Store:
+    def __init__(self, run_dir: Path) -> None:
+        self.folder = run_dir / "checkpoints"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:09d}"
+
+    def _names(self) -> list[str]:
+        return [path.name for path in self.folder.iterdir()] if self.folder.is_dir() else []
+
+    def checkpoints(self) -> dict[int, Path]:
+        """The committed checkpoints by step, oldest first."""
+        steps = {int(match[1]) for match in map(_NAME.fullmatch, self._names()) if match}
+        return {step: surviving(self.path(step)) for step in sorted(steps)}
+
+    def newest_sound(
+        self, check: Callable[[Path], Manifest] = verify, found: dict[int, Path] | None = None
+    ) -> tuple[Path, Manifest, dict[Path, str]] | None:
+        """The newest checkpoint that passes `check`, with the newer ones that don't and why.
+
+        None means that there are no checkpoints. If there are only damaged ones, this raises.
+        """
+        damaged: dict[Path, str] = {}
+        for step, path in reversed((self.checkpoints() if found is None else found).items()):
+            try:
+                manifest = check(path)
+                if manifest.step != step:
+                    raise DamagedCheckpointError(f"{path} holds step {manifest.step}.")
+            except DamagedCheckpointError as error:
+                damaged[path] = str(error)
+            else:
+                return path, manifest, damaged
+        if damaged:
+            raise DamagedCheckpointError(
+                f"No checkpoint in {self.folder} is sound, and nothing was changed. "
+                f"{' '.join(damaged.values())} Restore a copy, or start again in another run_dir."
+            )
+        return None
+
+    def set_aside(self, path: Path) -> Path:
+        names = (f"damaged-{path.name}" + (f"-{n}" if n else "") for n in count())
+        target = next(self.folder / name for name in names if not (self.folder / name).exists())
+        with writing(target):
+            return path.rename(target)
+
+    def tidy(self) -> None:
+        """Clear away what a kill left half done."""
+        for step, path in self.checkpoints().items():
+            if path != self.path(step):
+                with writing(path):
+                    path.rename(self.path(step))
+        for name in self._names():
+            if name.startswith((_DRAFT, _REPLACED, _TRASH)):
+                remove(self.folder / name)
+
+    def prune(self, keep: int, best_step: int | None) -> None:
+        for step, path in list(self.checkpoints().items())[:-keep]:
+            if step != best_step:
+                # Renamed first, so that a kill leaves no half checkpoint under a proper name.
+                trash = _beside(path, _TRASH)
+                with writing(path):
+                    path.rename(trash)
+                remove(trash)
+
+
+def locate(path: Path, *, best: bool = False) -> Path:
+    """The checked checkpoint that `path` means: itself, or a run's newest or best. Reads only."""
+    path = surviving(path)
+    if (path / MANIFEST).exists() or (path / "state-00000.json").exists():
+        if best:
+            raise InputError(f"{path} is one checkpoint. To choose the best, give the run folder.")
+        verify(path)
+        return path
+    store = Store(path.parent if path.name == "checkpoints" else path)
+    if (found := store.newest_sound()) is None:
+        problem = "holds no checkpoint" if path.exists() else "doesn't exist"
+        raise CheckpointError(f"{path} {problem}. Give a run folder or one of its checkpoints.")
+    newest, manifest, damaged = found
+    for problem in damaged.values():
+        warn(f"{problem} Using {newest} instead.")
+    if not best:
+        return newest
+    if manifest.best is None:
+        raise CheckpointError(
+            f"The run in {path} kept no best checkpoint. That needs training.best_metric "
+            "or a stop criterion, and a finite value of that metric."
+        )
+    chosen = surviving(store.path(manifest.best["step"]))
+    verify(chosen)
+    return chosen

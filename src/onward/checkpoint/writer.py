@@ -1,0 +1,141 @@
+"""Writing a checkpoint, at once or in the background from a snapshot."""
+
+import json
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from onward.checkpoint import store
+from onward.checkpoint.contents import Contents
+from onward.checkpoint.manifest import MANIFEST, Manifest, state_file
+from onward.checkpoint.tensorfile import serialize
+from onward.distributed import World
+from onward.errors import WriteError
+from onward.files import write_file, writing
+
+
+def write_checkpoint(
+    path: Path, contents: Contents, world: World, exempt: frozenset[str] = frozenset()
+) -> None:
+    """Write each rank's files into a draft, then commit it. If any rank fails, all raise.
+
+    Of the model's tensors, only those named in `exempt` may hold non-finite values.
+    """
+    draft = store.draft_of(path)
+
+    def write_part() -> dict[str, Any]:
+        contents.refuse_nonfinite(exempt)
+        with writing(draft):
+            draft.mkdir(parents=True, exist_ok=True)
+        files = {
+            name: serialize(tensors, contents.record.to_metadata())
+            for name, tensors in contents.files.items()
+        }
+        files[state_file(contents.rank, "json")] = iter([json.dumps(contents.skeleton).encode()])
+        return {name: _write_hashed(draft / name, chunks) for name, chunks in files.items()}
+
+    def seal(files: dict[str, Any]) -> None:
+        if absent := [name for name in files if not (draft / name).exists()]:
+            raise WriteError(
+                f"Rank 0 can't see {draft / absent[0]}, which another rank wrote. "
+                "Put the run folder on a file system that all machines share."
+            )
+        manifest = Manifest(contents.step, world.size, files, vars(contents.record), contents.best)
+        write_file(draft / MANIFEST, [manifest.to_bytes()])
+        store.commit(path)
+
+    try:
+        world.on_first(lambda: store.remove(draft))
+        parts = world.gather_outcomes(write_part)
+        world.on_first(lambda: seal({name: part[name] for part in parts for name in part}))
+    except Exception:
+        if world.rank == 0:
+            with suppress(OSError):  # The first error is the one to report.
+                store.remove(draft)
+        raise
+
+
+def _write_hashed(path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, Any]:
+    hasher, size = xxhash.xxh3_128(), 0
+
+    def hashed() -> Iterator[bytes | memoryview]:
+        nonlocal size
+        for chunk in chunks:
+            hasher.update(chunk)
+            size += len(chunk)
+            yield chunk
+
+    write_file(path, hashed())
+    return {"bytes": size, "xxh3_128": hasher.hexdigest()}
+
+
+class Snapshots:
+    """Host copies of a state. The buffers are kept, because a copy into memory that was touched
+    before is about ten times as fast as one into fresh memory."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, str], torch.Tensor] = {}
+
+    def take(self, contents: Contents) -> Callable[[], None]:
+        """Point `contents` at copies of its tensors. Call the result before reading them."""
+        spare, self._buffers = self._buffers, {}
+        copies: dict[object, torch.Tensor] = {}
+        gpus = set()
+        for file, tensors in contents.files.items():
+            for name, tensor in tensors.items():
+                layout = (tensor.shape, tensor.dtype)
+                tied = (tensor.device, tensor.data_ptr(), tensor.stride(), *layout)
+                if tied not in copies:
+                    buffer = spare.pop((file, name), None)
+                    if buffer is None or (buffer.shape, buffer.dtype) != layout:
+                        buffer = torch.empty(
+                            tensor.shape,
+                            dtype=tensor.dtype,
+                            device="cpu",
+                            pin_memory=tensor.is_cuda,
+                        )
+                    copies[tied] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
+                    self._buffers[file, name] = buffer
+                    if tensor.is_cuda:
+                        gpus.add(tensor.device)
+                tensors[name] = copies[tied]
+        events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
+
+        def wait() -> None:
+            for event in events:
+                event.synchronize()
+
+        return wait
+
+
+class Background:
+    """One piece of work at a time on another thread, whose error reaches the caller."""
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self.error: BaseException | None = None
+
+    def start(self, work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self.error = error
+
+        self.wait()
+        # A daemon, so that a second Ctrl-C leaves at once. Half a draft harms nothing.
+        self._thread = threading.Thread(target=guarded, name="onward-save", daemon=True)
+        self._thread.start()
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+            self._thread = None
+        error, self.error = self.error, None
+        if error is not None:
+            raise error

@@ -1,0 +1,223 @@
+"""The configs: keyword-only dataclasses that are checked when built. See docs/config.md."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import InitVar, dataclass, field, fields, replace
+from numbers import Integral, Real
+from typing import Any, Self
+
+from onward.errors import InputError, suggest
+
+Cadence = int | str
+"""A number of steps, or the word "epoch"."""
+
+# As a Hydra default this is an interpolation; as a Python default, __post_init__ resolves it.
+_FOLLOW = "${.rec_results_freq}"
+_FOLLOWERS = (
+    "rec_validation_freq",
+    "rec_inference_freq",
+    "rec_monitor_freq",
+    "rec_constraint_freq",
+)
+
+
+class _Checked:
+    """The checks that the configs share."""
+
+    def __new__(cls, *args: Any, **given: Any) -> Self:
+        known = [entry.name for entry in fields(cls)]  # type: ignore[arg-type]
+        for key in given:
+            if key not in known and not key.startswith("_"):
+                raise InputError(f"{cls.__name__} has no key {key!r}. {suggest(key, known)}")
+        return super().__new__(cls)
+
+    def _refuse(self, key: str, wanted: str) -> InputError:
+        return InputError(f"{key} must be {wanted}, not {getattr(self, key)!r}.")
+
+    def _check_whole(self, key: str, least: int, otherwise: str = "") -> None:
+        value = getattr(self, key)
+        # 1e5 is how people write a hundred thousand steps.
+        whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+        if isinstance(value, bool) or not whole or int(value) < least:
+            raise self._refuse(key, f"a whole number of at least {least}{otherwise}")
+        object.__setattr__(self, key, int(value))
+
+    def _check_cadence(self, *keys: str) -> None:
+        for key in keys:
+            if getattr(self, key) != "epoch":
+                self._check_whole(key, 1, ' (steps) or the word "epoch"')
+
+    def _check_positive(self, key: str, *, or_zero: bool = False) -> None:
+        value = getattr(self, key)
+        real = isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)
+        if not real or float(value) < 0 or (value == 0 and not or_zero):
+            raise self._refuse(key, "a number of at least 0" if or_zero else "a number above 0")
+        object.__setattr__(self, key, float(value))
+
+    def _check_choice(self, key: str, choices: Collection[str]) -> None:
+        if getattr(self, key) not in choices:
+            raise self._refuse(key, " or ".join(f'"{choice}"' for choice in choices))
+
+    def _check_type(self, kind: Any, wanted: str, *keys: str) -> None:
+        for key in keys:
+            if not isinstance(getattr(self, key), kind):
+                raise self._refuse(key, wanted)
+
+
+@dataclass(kw_only=True)
+class NTKConf(_Checked):
+    """Weighting of physics constraints by the traces of their neural tangent kernels."""
+
+    use_ntk: bool = False
+    run_freq: int | str = 1000
+    save_name: str | None = None
+
+    def __post_init__(self) -> None:
+        self._check_type(bool, "true or false", "use_ntk")
+        self._check_cadence("run_freq")
+        self._check_type(str | None, "a file name", "save_name")
+
+
+@dataclass(kw_only=True)
+class TrainingConf(_Checked):
+    """How long a run is, what a step covers, and when things are due."""
+
+    max_steps: int = 10000
+    max_epochs: int | None = None
+    batch_size: int = 32
+    grad_agg_freq: int = 1
+
+    rec_results_freq: int | str = 1000
+    rec_validation_freq: int | str = _FOLLOW
+    rec_inference_freq: int | str = _FOLLOW
+    rec_monitor_freq: int | str = _FOLLOW
+    rec_constraint_freq: int | str = _FOLLOW
+    print_stats_freq: int | str = 100
+    summary_freq: int | str = 1000
+
+    save_network_freq: int | str = 1000
+    save_every_minutes: float | None = None
+    save_in_background: bool = True
+    keep_checkpoints: int = 3
+    best_metric: str | None = None
+    best_mode: str = "min"
+    time_limit_minutes: float | None = None
+
+    amp: bool = False
+    amp_dtype: str = "float16"
+    amp_init_scale: float = 65536.0
+    ntk: NTKConf = field(default_factory=NTKConf)
+    grad_clip_max_norm: float | None = None
+    monitor_grad_clip: bool = True
+
+    seed: int = 0
+    num_workers: int = 0
+    device: str = "auto"
+    on_nonfinite: str = "stop"
+
+    # The cadences that follow rec_results_freq. As an InitVar it is no config key, and yet
+    # dataclasses.replace() hands it on.
+    _following: InitVar[dict[str, Any] | None] = None
+
+    def __post_init__(self, _following: dict[str, Any] | None) -> None:
+        self._check_cadence("rec_results_freq")
+        before = _following or {}
+        self._follow([k for k in _FOLLOWERS if getattr(self, k) in (_FOLLOW, None, before.get(k))])
+        self._check_cadence(*_FOLLOWERS, "print_stats_freq", "summary_freq", "save_network_freq")
+        for key in ("max_steps", "batch_size", "grad_agg_freq", "keep_checkpoints"):
+            self._check_whole(key, 1)
+        self._check_whole("seed", 0)
+        self._check_whole("num_workers", 0)
+        if self.max_epochs is not None:
+            self._check_whole("max_epochs", 1)
+        self._check_positive("amp_init_scale")
+        for key in ("grad_clip_max_norm", "save_every_minutes", "time_limit_minutes"):
+            if getattr(self, key) is not None:
+                self._check_positive(key)
+        self._check_type(bool, "true or false", "amp", "monitor_grad_clip", "save_in_background")
+        self._check_type(str | None, "a logged key such as validation/loss", "best_metric")
+        self._check_type(str, '"auto" or the name of a device, such as "cuda:1"', "device")
+        self._check_choice("amp_dtype", ("float16", "bfloat16"))
+        self._check_choice("on_nonfinite", ("stop", "skip"))
+        self._check_choice("best_mode", ("min", "max"))
+        if isinstance(self.ntk, Mapping):
+            self.ntk = NTKConf(**self.ntk)
+        self._check_type(NTKConf, "an NTKConf", "ntk")
+
+    def _follow(self, keys: Collection[str]) -> None:
+        values = dict.fromkeys(keys, self.rec_results_freq)
+        vars(self).update(values, _following=values)
+
+    def __setattr__(self, key: str, value: Any) -> None:
+        super().__setattr__(key, value)
+        following = vars(self).get("_following")
+        if following and key in (*following, "rec_results_freq"):
+            self._follow([other for other in following if other != key])
+
+
+@dataclass(kw_only=True)
+class VariationalTraining(TrainingConf):
+    """Training on weak forms: which test functions, and how to integrate."""
+
+    test_function: str = "???"  # Hydra's mark for a required value
+    use_quadratures: bool = False
+
+    def __post_init__(self, _following: dict[str, Any] | None) -> None:
+        super().__post_init__(_following)
+        if self.test_function == "???":
+            raise InputError('VariationalTraining needs test_function, such as "legendre".')
+        self._check_type(str, 'the name of a family, such as "legendre"', "test_function")
+        self._check_type(bool, "true or false", "use_quadratures")
+
+
+@dataclass(kw_only=True)
+class StopCriterionConf(_Checked):
+    """Stop when `metric` has not improved by more than `min_delta` for `patience` steps."""
+
+    metric: str | None = None
+    min_delta: float | None = None
+    patience: int = 50000
+    mode: str = "min"
+    freq: int | str = 1000
+    strict: bool = False
+
+    def __post_init__(self) -> None:
+        self._check_type(str | None, "a logged key such as validation/loss", "metric")
+        if self.min_delta is not None:
+            self._check_positive("min_delta", or_zero=True)
+        self._check_whole("patience", 0)
+        self._check_choice("mode", ("min", "max"))
+        self._check_cadence("freq")
+        self._check_type(bool, "true or false", "strict")
+
+
+def register_training_configs() -> None:
+    """Put the configs in Hydra's store, in the groups `training` and `stop_criterion`."""
+    from hydra.core.config_store import ConfigStore
+
+    store = ConfigStore.instance()
+    store.store(group="training", name="default_training", node=TrainingConf)
+    store.store(group="training", name="variational_training", node=VariationalTraining)
+    store.store(group="stop_criterion", name="default_stop_criterion", node=StopCriterionConf)
+
+
+def as_training_conf(conf: Any) -> TrainingConf:
+    """`conf`, checked. It may also be a section of a Hydra config."""
+    variational = isinstance(conf, Mapping) and "test_function" in conf
+    checked: TrainingConf = _checked(conf, VariationalTraining if variational else TrainingConf)
+    return checked
+
+
+def as_stop_conf(conf: Any) -> StopCriterionConf:
+    """The same for the stop criterion, where None means none."""
+    checked: StopCriterionConf = _checked({} if conf is None else conf, StopCriterionConf)
+    return checked
+
+
+def _checked(conf: Any, kind: type[Any]) -> Any:
+    if isinstance(conf, Mapping):
+        return kind(**conf)
+    if isinstance(conf, kind):
+        replace(conf)  # checks it again: a key may have been assigned since it was built
+        return conf
+    raise InputError(f"Expected a {kind.__name__}, not a {type(conf).__name__}.")

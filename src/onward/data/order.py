@@ -1,0 +1,63 @@
+"""Which examples stand where in each epoch of an indexed dataset."""
+
+import numpy as np
+import torch
+
+from onward import rng
+from onward.data.shuffle import BLOCK, Indices, permuted
+from onward.data.spec import Data
+from onward.errors import InputError
+
+
+class Order:
+    def __init__(self, data: Data, seed: int, *, shuffle: bool) -> None:
+        self._data, self._seed, self._shuffle = data, seed, shuffle
+        # The stretch of an epoch that was computed last.
+        self._epoch, self._start, self._known = 0, 0, np.empty(0, dtype=np.int64)
+        if data.order is None:
+            self.length = len(data.dataset)
+        else:
+            self._known = self._users_order(0)
+            self.length = len(self._known)
+
+    def indices(self, epoch: int, start: int, stop: int) -> Indices:
+        if epoch != self._epoch or start < self._start or stop > self._start + len(self._known):
+            self._compute(epoch, start, min(max(stop, start + BLOCK), self.length))
+        return self._known[start - self._start : stop - self._start]
+
+    def _compute(self, epoch: int, start: int, stop: int) -> None:
+        if self._data.order is not None:
+            start, known = 0, self._users_order(epoch)
+            if len(known) != self.length:
+                raise InputError(
+                    f"order gave {self.length} indices for epoch 0 but {len(known)} for epoch "
+                    f"{epoch}. Every epoch must have the same length: pad or cut the order."
+                )
+        elif self._shuffle:
+            key = rng.derive(self._seed, rng.Purpose.SHUFFLE, epoch)
+            known = permuted(self.length, key, start, stop)
+        else:
+            known = np.arange(start, stop, dtype=np.int64)
+        self._epoch, self._start, self._known = epoch, start, known
+
+    def _users_order(self, epoch: int) -> Indices:
+        order, size = self._data.order, len(self._data.dataset)
+        assert order is not None
+        rng.seed_all(rng.derive(self._seed, rng.Purpose.SHUFFLE, epoch))
+        if hasattr(order, "set_epoch"):
+            order.set_epoch(epoch)
+        given = order(epoch) if callable(order) else order
+        if isinstance(given, torch.Tensor):
+            given = given.cpu().numpy()
+        indices = np.array(given if isinstance(given, np.ndarray) else list(given))
+        if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu":
+            raise InputError(
+                "order must give a flat, non-empty sequence of integer indices, but for epoch "
+                f"{epoch} it gave {indices.dtype} of shape {indices.shape}."
+            )
+        if indices.min() < 0 or indices.max() >= size:
+            raise InputError(
+                f"order gave indices from {indices.min()} to {indices.max()} for epoch {epoch}, "
+                f"but the dataset has {size} examples."
+            )
+        return indices.astype(np.int64, copy=False)

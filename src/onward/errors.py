@@ -1,0 +1,83 @@
+"""Onward's errors and warnings. Each names its cause, so the command shows no traceback."""
+
+import difflib
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+__all__ = [
+    "CheckpointError",
+    "DamagedCheckpointError",
+    "InputError",
+    "MissingExtraError",
+    "NonFiniteError",
+    "OnwardError",
+    "OnwardWarning",
+    "WriteError",
+]
+
+
+class OnwardError(Exception):
+    """The base of every error that Onward raises on purpose."""
+
+
+class InputError(OnwardError, ValueError, TypeError):
+    """A config, an argument, a dataset or a file has the wrong value or the wrong type."""
+
+
+class NonFiniteError(OnwardError, FloatingPointError):
+    """A loss, a gradient or a weight is NaN or infinite."""
+
+
+class CheckpointError(OnwardError, RuntimeError):
+    """A run folder or a checkpoint can't be used as asked."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint isn't what was written."""
+
+
+class WriteError(OnwardError, OSError):
+    """A file could not be written."""
+
+
+class MissingExtraError(OnwardError, ImportError):
+    """An optional dependency isn't installed."""
+
+
+class OnwardWarning(UserWarning):
+    """The run goes on, but not quite as one might assume."""
+
+
+def warn(message: str) -> None:
+    """Warn once for the whole job: every rank reaches the same warnings."""
+    if os.environ.get("RANK", "0") == "0":
+        warnings.warn(message, OnwardWarning, stacklevel=2)
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest right name, or else all of them."""
+    names = sorted(known)
+    if nearest := difflib.get_close_matches(wrong, names, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(names)}." if names else "There are none."
+
+
+def some(names: Iterable[object], most: int = 5) -> str:
+    """The first few of `names`, for a message."""
+    texts = [str(name) for name in names]
+    more = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + more
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turn a failed import inside the block into the command that installs the extra."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"The module {error.name!r} is missing. It comes with Onward's {extra!r} extra: "
+            f'pip install "onward[{extra}]" (in a clone of Onward: pip install ".[{extra}]").'
+        ) from error

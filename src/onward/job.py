@@ -1,0 +1,23 @@
+"""Job: what a recipe builds, and `onward train` runs."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from onward.hooks import Callback
+from onward.loss import LossFn
+from onward.state import TrainState
+
+
+@dataclass
+class Job:
+    """The Trainer's arguments that are objects rather than config."""
+
+    state: TrainState
+    loss_fn: LossFn | Mapping[str, LossFn]
+    data: Any
+    _: KW_ONLY
+    validation: Any = None
+    callbacks: Sequence[Callback] = ()
+    generate: Callable[..., Iterable[Any]] | None = None
+    """For `onward generate`, if the model writes text."""

@@ -1,0 +1,53 @@
+"""The interface of a logger, and the guard that keeps a failing one from ending the training."""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from onward.errors import InputError, warn
+
+if TYPE_CHECKING:
+    from onward.hooks import Run
+
+
+class Logger:
+    """Receives each line of `metrics.jsonl`, on rank 0."""
+
+    def start(self, run: "Run") -> None:
+        """The run goes on from `run.step`. By now `metrics.jsonl` holds the earlier steps only;
+        whatever was logged for `run.step` or later comes again."""
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        """All the values of one step."""
+
+    def close(self) -> None:
+        """The fit has ended, in any way but a kill."""
+
+
+def check_loggers(loggers: Iterable[Any]) -> list[Any]:
+    if not isinstance(loggers, Iterable) or isinstance(loggers, str | Mapping):
+        raise InputError("loggers must be a list of loggers.")
+    loggers = list(loggers)
+    for logger in loggers:
+        if isinstance(logger, type) or not isinstance(logger, Logger):
+            raise InputError(f"{logger!r} is no logger: pass an instance of onward.loggers.Logger.")
+    return loggers
+
+
+class Loggers:
+    def __init__(self, loggers: Iterable[Logger]) -> None:
+        self._loggers = list(loggers)
+        self._failed: set[int] = set()
+
+    def call(self, method: str, *args: Any) -> None:
+        for logger in list(self._loggers):
+            try:
+                getattr(logger, method)(*args)
+            except Exception as error:
+                if method == "start":
+                    self._loggers.remove(logger)
+                if id(logger) not in self._failed:
+                    self._failed.add(id(logger))
+                    warn(
+                        f"{type(logger).__name__}.{method} failed: {error!r}. Training goes on, "
+                        "and this logger may lack steps."
+                    )

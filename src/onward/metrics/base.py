@@ -1,0 +1,137 @@
+"""The base class: named states, reduced over the ranks for the length of `compute`."""
+
+import copy
+import functools
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from onward.distributed import World
+from onward.errors import InputError
+from onward.tree import detach, to_device
+
+_HOST = torch.device("cpu")
+
+
+def _extreme(on_tensors: Any, on_arrays: Any, on_others: Any) -> Callable[[Any, Any], Any]:
+    def combine(a: Any, b: Any) -> Any:
+        if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
+            return on_tensors(torch.as_tensor(a), torch.as_tensor(b))
+        return on_arrays(a, b) if isinstance(a, np.ndarray) else on_others(a, b)
+
+    return combine
+
+
+def _join(a: Any, b: Any) -> Any:
+    if isinstance(a, torch.Tensor):
+        # A rank that saw nothing still has the default, whose shape and dtype may be anything.
+        parts = [torch.atleast_1d(part) for part in (a, b) if part.numel()]
+        return torch.cat(parts) if parts else a
+    return np.concatenate([a, b]) if isinstance(a, np.ndarray) else a + b
+
+
+_REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "sum": operator.add,
+    "min": _extreme(torch.minimum, np.minimum, min),
+    "max": _extreme(torch.maximum, np.maximum, max),
+    "cat": _join,
+}
+
+
+class Metric(ABC):
+    """Declare states with `add_state`, change them in `update`, and read them in `compute`.
+
+    Inside `compute`, each state is its reduction over the ranks of `group` (by default, all).
+    Afterwards it is this rank's own again, so `compute` changes nothing. Call it on every rank.
+    """
+
+    def __init__(self, device: torch.device | str | None = None, group: Any = None) -> None:
+        self.device = None if device is None else torch.device(device)
+        self.group = group
+        self._defaults: dict[str, Callable[[], Any]] = {}
+        self._reductions: dict[str, str] = {}
+        self._reduced = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if (compute := vars(cls).get("compute")) is not None:
+            cls.compute = _over_ranks(compute)  # type: ignore[method-assign]
+
+    def add_state(
+        self,
+        name: str,
+        default: Any = None,
+        default_factory: Callable[[], Any] | None = None,
+        reduce: str | None = None,
+    ) -> None:
+        """Add the attribute `name`. `reduce` is "sum", "min", "max", "cat", or None for a state
+        that stays with its rank."""
+        if default is not None and default_factory is not None:
+            raise InputError(f"Give the state {name!r} a default or a default_factory, not both.")
+        if reduce is not None and reduce not in _REDUCTIONS:
+            raise InputError(f'reduce must be "sum", "min", "max", "cat" or None, not {reduce!r}.')
+        self._defaults[name] = default_factory or functools.partial(
+            copy.deepcopy, copy.deepcopy(default)
+        )
+        if reduce is not None:
+            self._reductions[name] = reduce
+        self._set(name, self._defaults[name]())
+
+    def _set(self, name: str, value: Any) -> None:
+        setattr(self, name, value if self.device is None else to_device(value, self.device))
+
+    def reset(self) -> None:
+        for name, make in self._defaults.items():
+            self._set(name, make())
+
+    @abstractmethod
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        """Take in a batch."""
+
+    @abstractmethod
+    def compute(self) -> dict[str, Any]:
+        """The figures so far."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        self.update(*args, **kwargs)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's states, so that a metric can be among a TrainState's extras."""
+        return {name: getattr(self, name) for name in self._defaults}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name in self._defaults:
+            self._set(name, state[name])
+
+    def _states_over_ranks(self) -> dict[str, Any]:
+        world = World.on_host() if self.group is None else World(self.group)
+        mine = detach({name: getattr(self, name) for name in self._reductions})
+        if world.size == 1 or not mine:
+            return mine  # type: ignore[no-any-return]
+        ranks = world.gather(to_device(mine, _HOST))
+        reduced = {}
+        for name, kind in self._reductions.items():
+            values = [states[name] for states in ranks if states[name] is not None]
+            value = functools.reduce(_REDUCTIONS[kind], values) if values else None
+            home = mine[name].device if isinstance(mine[name], torch.Tensor) else self.device
+            reduced[name] = to_device(value, home or _HOST)
+        return reduced
+
+
+def _over_ranks(compute: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compute)
+    def wrapped(self: Metric, *args: Any, **kwargs: Any) -> Any:
+        if self._reduced:  # A subclass is calling its parent's compute.
+            return compute(self, *args, **kwargs)
+        own = self.state_dict()
+        vars(self).update(copy.deepcopy(self._states_over_ranks()), _reduced=True)
+        try:
+            return compute(self, *args, **kwargs)
+        finally:
+            vars(self).update(own, _reduced=False)
+
+    return wrapped

@@ -1,0 +1,79 @@
+"""Seeing the user's own module through the wrappers of torch.compile and DDP."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+_REPLICA_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def without_replica_wrapper(model: nn.Module) -> nn.Module:
+    return model.module if isinstance(model, _REPLICA_WRAPPERS) else model
+
+
+def bare_name(model: nn.Module, name: str) -> str:
+    """`name`, a key of the model's state dict, as it would be without wrappers."""
+    kept = []
+    owner: Any = model
+    for part in name.split("."):
+        wrapped = part == "module" and isinstance(owner, _REPLICA_WRAPPERS)
+        if not wrapped and part != "_orig_mod":
+            kept.append(part)
+        owner = getattr(owner, part, None)
+    return ".".join(kept)
+
+
+def bare_state(model: nn.Module) -> dict[str, Any]:
+    return {bare_name(model, name): value for name, value in model.state_dict().items()}
+
+
+def load_bare_state(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    current = model.state_dict()
+    wrapped: Any = OrderedDict((name, weights[bare_name(model, name)]) for name in current)
+    # Without their version numbers, some of torch's modules take the keys for an old layout.
+    wrapped._metadata = getattr(current, "_metadata", None)
+    model.load_state_dict(wrapped)
+
+
+class Buffers:
+    """The buffers in a model's state dict. They are looked up on each use, because a module may
+    replace one instead of changing it."""
+
+    def __init__(self, model: nn.Module, ignore: tuple[str, ...] = ()) -> None:
+        self._places = [
+            (module, name)
+            for module in model.modules()
+            for name, _ in module.named_buffers(recurse=False)
+            if name not in module._non_persistent_buffers_set and name not in ignore
+        ]
+
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return (getattr(module, name) for module, name in self._places)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients. Afterwards each module has its own mode again, so that a
+    frozen BatchNorm stays frozen."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, mode in modes:
+            module.training = mode
+        reshard(model)
+
+
+def reshard(model: nn.Module) -> None:
+    """Let go of the whole weights that FSDP2 keeps after a forward pass with no backward pass."""
+    if fsdp := sys.modules.get("torch.distributed.fsdp"):
+        for module in model.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()

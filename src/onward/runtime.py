@@ -1,0 +1,74 @@
+"""Getting a process ready to train: its seed, its device and its process group."""
+
+import os
+import random
+import time
+
+import numpy as np
+import torch
+
+from onward import distributed
+from onward.conf import TrainingConf, as_training_conf
+from onward.errors import InputError
+
+_last_setup: list[tuple[object, float]] = []
+
+
+def setup(conf: TrainingConf) -> torch.device:
+    """Seed the generators, join the process group if launched in one, and return the device.
+
+    Call it before building the model, so that the model starts the same every time.
+    """
+    _last_setup[:] = [(conf, time.monotonic())]
+    conf = as_training_conf(conf)
+    device = _prepare(conf.device)
+    torch.manual_seed(conf.seed % 2**64)
+    np.random.seed(conf.seed % 2**32)
+    random.seed(conf.seed)
+    return device
+
+
+def take_job_start(conf: object) -> float | None:
+    """When `setup(conf)` was called, so that a time limit counts the loading of data too."""
+    return _last_setup.pop()[1] if _last_setup and _last_setup[0][0] is conf else None
+
+
+def place(model: torch.nn.Module, conf: TrainingConf) -> torch.device:
+    """The device to train on. A model that is still on the CPU is moved there."""
+    elsewhere = [weight.device for weight in model.parameters() if not weight.is_cpu]
+    device = _prepare(str(elsewhere[0]) if elsewhere and conf.device == "auto" else conf.device)
+    if not elsewhere or device.type == "cpu":
+        model.to(device)
+    return device
+
+
+def _prepare(name: str) -> torch.device:
+    """Choose the device and join the process group."""
+    device = choose_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    distributed.join(device)
+    return device
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise InputError(
+            f'device must be "auto" or a device such as "cpu" or "cuda:1", not {name!r}.'
+        ) from None
+    if device.type != "cuda":
+        return device
+    index = device.index
+    if index is None:
+        current = torch.cuda.current_device() if torch.cuda.is_available() else 0
+        index = int(os.environ.get("LOCAL_RANK", current))
+    if index >= (found := torch.cuda.device_count()):
+        raise InputError(
+            f"This process needs the device cuda:{index}, but torch sees {found} GPUs. "
+            'Start no more ranks than there are GPUs, or set device to "cpu".'
+        )
+    return torch.device("cuda", index)

@@ -1,0 +1,81 @@
+"""Logged numbers and their weighted means. On a GPU they stay there until they are due."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+
+from onward.distributed import World
+from onward.errors import InputError
+
+Scalar = Any
+"""A Python number, or a float64 tensor without dimensions on an asynchronous device."""
+
+ASYNCHRONOUS_DEVICES = {"cuda"}
+
+
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether reading a value from `device` would make the host wait."""
+    return device.type in ASYNCHRONOUS_DEVICES
+
+
+def as_scalar(value: Any, name: str) -> Scalar:
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1 or value.is_complex():
+            raise InputError(
+                f"{name} must be a real scalar, but it is a {value.dtype} tensor of shape "
+                f"{[*value.shape]}. Reduce it, for example with .mean()."
+            )
+        if is_asynchronous(value.device):
+            return value.detach().reshape(()).double()
+        return value.item()
+    if type(value) in (int, float):
+        return value
+    if not isinstance(value, str | bytes) and hasattr(value, "__float__"):
+        try:
+            return float(value)
+        except TypeError:
+            pass
+    raise InputError(f"{name} must be a scalar number, not a {type(value).__name__}.")
+
+
+def weighted(value: Scalar, weight: Scalar) -> Scalar:
+    """value × weight, where a weight of 0 also silences a NaN."""
+    if isinstance(weight, torch.Tensor):
+        return torch.where(weight > 0, value * weight, 0.0)
+    return value * weight if weight else 0.0
+
+
+class Means:
+    """Weighted means by key. The sums grow in order and in double precision, so saving and
+    restoring them half way changes no bit."""
+
+    __slots__ = ("sums",)
+
+    def __init__(self, sums: Mapping[str, tuple[Scalar, Scalar]] | None = None) -> None:
+        self.sums = dict(sums or {})
+
+    def add(self, key: str, value: Scalar, weight: Scalar) -> None:
+        total, count = self.sums.get(key, (0.0, 0.0))
+        self.sums[key] = (total + weighted(value, weight), count + weight)
+
+    def merge(self, other: "Means") -> None:
+        sums = self.sums
+        for key, (value, weight) in other.sums.items():
+            total, count = sums.get(key, (0.0, 0.0))
+            sums[key] = (total + value, count + weight)
+
+    @classmethod
+    def of(cls, parts: Iterable[Mapping[str, tuple[float, float]]]) -> "Means":
+        merged = cls()
+        for part in parts:
+            merged.merge(cls(part))
+        return merged
+
+    def on_host(self) -> dict[str, tuple[float, float]]:
+        return {key: (float(total), float(count)) for key, (total, count) in self.sums.items()}
+
+    def take(self, world: World) -> dict[str, float]:
+        """The means over all ranks, whichever keys each has. The sums then start again."""
+        sums, self.sums = Means.of(world.gather(self.on_host())).sums, {}
+        return {key: total / count for key, (total, count) in sums.items() if count}

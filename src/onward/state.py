@@ -1,0 +1,90 @@
+"""TrainState: everything that training changes."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward import state_io
+from onward.average import WeightAverage
+from onward.checkpoint import store
+from onward.checkpoint.manifest import MANIFEST
+from onward.checkpoint.reader import Checkpoint
+from onward.checkpoint.writer import write_checkpoint
+from onward.distributed import World, is_sharded
+from onward.errors import InputError, warn
+from onward.record import Record
+
+
+class TrainState:
+    """A model with its optimizer, the number of steps completed, and whatever else must be saved.
+
+    `optimizer` and `scheduler` may be dicts with matching keys. `extras` maps names to objects
+    with `state_dict` and `load_state_dict`. `record` counts the training that went into the model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        step: int = 0,
+        *,
+        scheduler: Any = None,
+        extras: Mapping[str, Any] | None = None,
+        average: WeightAverage | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+        if not isinstance(step, int) or step < 0:
+            raise InputError(
+                f"step must be a whole number of at least 0, not {step!r}. "
+                "A scheduler is passed by name: scheduler=..."
+            )
+        self.model, self.optimizer, self.step = model, optimizer, step
+        self.scheduler, self.average = scheduler, average
+        self.extras = dict(extras or {})
+        self.record = Record(model)
+        state_io.check_parts(self)
+
+    def train(self) -> None:
+        self.model.train()
+
+    def eval(self) -> None:
+        self.model.eval()
+
+    def compile_model(self, **options: Any) -> None:
+        """Compile the model in place, with `torch.compile`'s options. Its keys stay the same."""
+        self.model.compile(**options)
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint folder at `path`, replacing a checkpoint that is there.
+
+        With several ranks, rank 0 writes. If the model is sharded, all ranks must call this.
+        """
+        path = Path(path).absolute()
+        replaceable = path.is_dir() and ((path / MANIFEST).exists() or not any(path.iterdir()))
+        if path.exists() and not replaceable:
+            raise InputError(f"{path} exists and is no checkpoint, so it was left alone.")
+        sharded = any(map(is_sharded, self.model.parameters()))
+        if sharded or World().rank == 0:
+            world = World.on_host() if sharded else World(alone=True)
+            self.record.adopt_buffers()
+            contents = state_io.capture(self, world.rank)
+            write_checkpoint(path, contents, world, state_io.nonfinite_buffers(self, contents))
+
+    def restore_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Restore all of this state from a checkpoint, or from a run folder's newest.
+
+        If `path` doesn't exist, this warns and changes nothing.
+        """
+        if not store.surviving(Path(path)).exists():
+            warn(f"There is no checkpoint at {path}, so nothing was restored.")
+            return
+        device = next((p.device for p in self.model.parameters()), torch.device("cpu"))
+        checkpoint = Checkpoint(store.locate(Path(path)), device)
+        state_io.check_model(self, checkpoint, "Build the model as it was when it was saved.")
+        state_io.restore(self, checkpoint, World())
+        state_io.restore_schedulers(self, checkpoint)

@@ -1,0 +1,98 @@
+"""Working on the tensors inside nested batches and outputs."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+_HOST = torch.device("cpu")
+
+
+def _map(tree: Any, method: str, on_tensor: Callable[[torch.Tensor], Any], *args: Any) -> Any:
+    """Apply `on_tensor` to each tensor, and call `method` on other objects that have it: a graph
+    knows best which tensors it holds."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, torch.Tensor):
+            return on_tensor(node)
+        if type(node) is list:
+            return [visit(item) for item in node]
+        if callable(own := getattr(node, method, None)):
+            return own(*args)
+        if isinstance(node, tuple) and hasattr(node, "_fields"):
+            return type(node)(*map(visit, node))
+        if isinstance(node, list | tuple):
+            return type(node)([visit(item) for item in node])
+        if isinstance(node, MutableMapping):
+            mapping = copy.copy(node)
+            mapping.update({key: visit(value) for key, value in node.items()})
+            return mapping
+        if isinstance(node, Mapping):
+            return {key: visit(value) for key, value in node.items()}
+        if dataclasses.is_dataclass(node) and not isinstance(node, type):
+            clone = copy.copy(node)
+            for entry in dataclasses.fields(node):
+                object.__setattr__(clone, entry.name, visit(getattr(node, entry.name)))
+            return clone
+        return node
+
+    return visit(tree)
+
+
+def to_device(tree: Any, device: torch.device) -> Any:
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        # Only a copy to a GPU is safe to leave unfinished: later kernels queue behind it.
+        return tensor if tensor.device == device else tensor.to(device, non_blocking=to_gpu)
+
+    to_gpu = device != _HOST and device.type == "cuda"
+    return _map(tree, "to", move, device)
+
+
+def pinned(tree: Any) -> Any:
+    return _map(tree, "pin_memory", lambda t: t.pin_memory() if t.is_cpu and not t.is_sparse else t)
+
+
+def detach(tree: Any) -> Any:
+    return _map(tree, "detach", torch.Tensor.detach)
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each leaf of `tree` with its path, such as "batch/0"."""
+    children: Any
+    if isinstance(tree, Mapping):
+        children = tree.items()
+    elif isinstance(tree, list | tuple):
+        children = enumerate(tree)
+    elif dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        children = ((entry.name, getattr(tree, entry.name)) for entry in dataclasses.fields(tree))
+    else:
+        yield path, tree
+        return
+    for key, child in children:
+        yield from leaves(child, f"{path}/{key}" if path else str(key))
+
+
+def raw_bytes(tensor: torch.Tensor) -> memoryview:
+    """A tensor's bytes on the host, without a copy where its layout allows."""
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # A lone element counts as contiguous under any stride, which view() then refuses.
+    flat = dense.as_strided((dense.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def digest(tree: Any) -> str:
+    """A fingerprint of the tensors, arrays, numbers and strings in `tree`."""
+    hasher = xxhash.xxh3_128()
+    for path, leaf in leaves(tree):
+        hasher.update(path.encode())
+        if isinstance(leaf, torch.Tensor):
+            hasher.update(raw_bytes(leaf.to_dense()))
+        elif isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
+            hasher.update(leaf.tobytes())
+        elif isinstance(leaf, int | float | str | bytes):
+            hasher.update(repr(leaf).encode())
+    return hasher.hexdigest()
