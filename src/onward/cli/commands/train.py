@@ -1,0 +1,32 @@
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+
+def train(
+    recipe: Annotated[str, typer.Argument(help="A bundled recipe's name, or a YAML file.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(help="Hydra overrides, such as training.max_steps=500.")
+    ] = None,
+    ranks: Annotated[
+        int, typer.Option(min=1, help="Start this many ranks on this machine, through torchrun.")
+    ] = 1,
+) -> None:
+    """Train a recipe or your own YAML job. The same command resumes it.
+
+    Example: onward train digits run_dir=runs/digits training.max_steps=500
+    """
+    from onward.cli.config import compose
+
+    overrides = overrides or []
+    config = compose(recipe, overrides)  # A mistake in it is reported once, and before torch loads.
+    if ranks > 1 and "RANK" not in os.environ:
+        # The launcher takes this process's place, so that signals reach it directly.
+        launcher = [sys.executable, "-m", "onward.cli.launch", str(ranks)]
+        os.execv(sys.executable, [*launcher, "train", recipe, *overrides])
+
+    from onward.cli.jobs import build_job, make_trainer
+
+    make_trainer(build_job(config), config).fit()

@@ -1,0 +1,20 @@
+import os
+
+# Before torch loads, and inherited by every process that a test starts: the suite runs in parallel.
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+os.environ.update(
+    DO_NOT_TRACK="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
+if os.path.exists("/sys/class/net/lo"):  # noqa: PTH110
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("support")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
