@@ -1,82 +1,208 @@
 """The console: a live progress bar in a terminal, plain lines anywhere else."""
 
+import os
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from onward.hooks import Run
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+    from rich.live import Live
+
+    from onward.hooks import Run
+
+_GAP = "  "
+_NARROWEST_BAR, _WIDEST_BAR = 10, 30
+_FIGURE_ROWS = 3
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that a name can't drive the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def format_number(value: float) -> str:
+    return f"{value:.0f}" if 1000 <= abs(value) < 10**7 else f"{value:.4g}"
 
 
 def format_figures(figures: Mapping[str, float]) -> str:
-    return "  ".join(f"{key} {value:.4g}" for key, value in figures.items())
+    return _GAP.join(_figure(key, value) for key, value in figures.items())
+
+
+def format_duration(seconds: float) -> str:
+    """In its two largest units, such as "3 h 20 min"."""
+    if seconds < 9.95:
+        return f"{seconds:.1f} s"
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days} d {hours} h"
+    if hours:
+        return f"{hours} h {minutes} min"
+    return f"{minutes} min {whole_seconds} s" if minutes else f"{whole_seconds} s"
+
+
+def _figure(key: str, value: float) -> str:
+    return f"{printable(key)} {format_number(value)}"
+
+
+def _losses_first(figures: Mapping[str, float]) -> dict[str, float]:
+    return dict(sorted(figures.items(), key=lambda item: item[0].rpartition("/")[2] != "loss"))
+
+
+def _pack(parts: list[str], width: int) -> list[str]:
+    """Rows of whole parts: a number on another row than its name is hard to read."""
+    rows: list[str] = []
+    for part in parts:
+        if rows and len(rows[-1] + _GAP + part) <= width:
+            rows[-1] += _GAP + part
+        else:
+            rows.append(part)
+    return rows
+
+
+def _is_terminal(stream: object) -> bool:
+    with suppress(AttributeError, OSError, ValueError):
+        return bool(stream.isatty())  # type: ignore[attr-defined]
+    return False
+
+
+class _Reading(NamedTuple):
+    step: int
+    examples: int
+    time: float
 
 
 class Display:
     """Speaks on rank 0 only."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: "Run") -> None:
         self._run = run
-        self._live: Any = None
+        self._live: Live | None = None
         self._figures: dict[str, float] = {}
-        self._start = (run.step, time.monotonic())
         self.examples = 0
-        """How many the loop has trained on since `start`."""
+        """How many the loop has trained on in this fit."""
+        self.is_leaving: Callable[[], bool] = lambda: False
+        """Whether a signal has come that the loop is yet to act on."""
+        self._readings = [self._read()]
 
     def say(self, text: str) -> None:
-        if self._run.rank == 0:
-            # A terminal that has gone away, or a closed pipe, is no reason to stop training.
-            with suppress(OSError, ValueError):
-                print(text, flush=True)
+        if self._run.rank != 0:
+            return
+        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+        # A terminal that has gone away, or a closed pipe, is no reason to stop training.
+        with suppress(OSError, ValueError):
+            try:
+                print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+            except BrokenPipeError:
+                # Or Python would try again as it exits, and turn the exit status into 120.
+                with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+                    os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
     def start(self) -> None:
-        self._start = (self._run.step, time.monotonic())
-        if self._run.rank == 0 and sys.stdout is not None and sys.stdout.isatty():
-            from rich.live import Live
+        self._readings = [self._read()]
+        if self._run.rank != 0 or self._run.is_last_step or not _is_terminal(sys.stdout):
+            return
+        from rich.console import Console
+        from rich.live import Live
 
+        # What the user's code prints passes through this console, and must come out as it was.
+        console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
+        if console.is_interactive:
             # Rich's own thread draws from the run's counters, so a step pays nothing for it.
-            self._live = Live(get_renderable=self._bar, refresh_per_second=4, transient=True)
-            self._live.start()
+            self._live = Live(
+                console=console,
+                get_renderable=lambda: self._draw(console.width),
+                transient=True,
+                redirect_stderr=_is_terminal(sys.stderr),
+            )
+            with suppress(OSError):
+                self._live.start()
+                console.show_cursor()  # After a kill, nobody would be left to bring it back.
 
     def close(self) -> None:
-        if self._live is not None:
+        live, self._live = self._live, None
+        if live is not None:
             with suppress(OSError):
-                self._live.stop()
+                live.stop()
 
     def training(self, figures: Mapping[str, float]) -> None:
-        self._figures = {key.removeprefix("train/"): value for key, value in figures.items()}
-        if self._live is None:
-            self.say(f"{self._position()}  {format_figures(self._figures)}  {self._pace()}")
+        self._figures = _losses_first({k.removeprefix("train/"): v for k, v in figures.items()})
+        if self._live is None or self._run.is_last_step:  # The bar vanishes at the end.
+            parts = [self._position(), format_figures(self._figures), *self._pace()]
+            self.say(_GAP.join(filter(None, parts)))
 
     def validation(self, metrics: Mapping[str, float]) -> None:
-        self.say(f"{self._position()}  {format_figures(metrics)}")
+        self.say(f"{self._position()}{_GAP}{format_figures(_losses_first(metrics))}")
 
     def _position(self) -> str:
         run = self._run
-        return f"step {run.step}" + ("" if run.max_steps is None else f"/{run.max_steps}")
-
-    def _pace(self) -> str:
-        run, (first_step, started) = self._run, self._start
-        steps, seconds = run.step - first_step, time.monotonic() - started
-        if not steps or not seconds:
-            return ""
-        rate = self.examples / seconds
-        pace = f"{rate:,.0f} examples/s" if rate >= 100 else f"{rate:.3g} examples/s"
         if run.max_steps is None:
-            return pace
-        return (
-            f"{pace}  {timedelta(seconds=round((run.max_steps - run.step) * seconds / steps))} left"
-        )
+            return f"step {run.step}{_GAP}epoch {run.epoch + 1}/{run.conf.max_epochs}"
+        return f"step {run.step}/{run.max_steps}"
 
-    def _bar(self) -> Any:
+    def _read(self) -> _Reading:
+        return _Reading(self._run.step, self.examples, time.monotonic())
+
+    def _pace(self) -> list[str]:
+        """Throughput and time left. They stand still during a step, however long it takes."""
+        run, readings, now = self._run, self._readings, self._read()
+        if now.step > readings[-1].step and now.examples > readings[-1].examples:
+            readings = self._readings = [*readings[:2], now]
+        # The stretch up to the first reading is dropped once there is another: it is warm-up.
+        first, last = readings[-2:][0], readings[-1]
+        if (seconds := last.time - first.time) <= 0:
+            return []
+        rate = (last.examples - first.examples) / seconds
+        pace = [f"{rate:,.0f} examples/s" if rate >= 100 else f"{rate:.3g} examples/s"]
+        if run.max_steps is not None and not run.is_last_step:
+            left = (run.max_steps - last.step) * seconds / (last.step - first.step)
+            pace.append(f"{format_duration(left)} left")
+        return pace
+
+    def _draw(self, width: int) -> "RenderableType":
         from rich.console import Group
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
-        row = Table.grid(padding=(0, 2))
-        bar = ProgressBar(total=self._run.max_steps, completed=self._run.step, width=24)
-        row.add_row(Text(self._position(), style="bold"), bar, Text(self._pace()))
-        return Group(row, Text(format_figures(self._figures), style="cyan"))
+        def line(text: str, style: str = "") -> Text:
+            row = Text(text, style)
+            row.truncate(width, overflow="ellipsis")
+            return row
+
+        position, pace = self._position(), self._pace()
+        rows: list[RenderableType] = []
+        # As wide as the text can get, so that the bar keeps its size and its place.
+        room = width - len(position) - len("  1,000,000 examples/s  59 min 59 s left  ")
+        if room < _NARROWEST_BAR:
+            room, beside, below = width - len(position + _GAP), [], pace
+        else:
+            beside, below = pace, []
+        if room < _NARROWEST_BAR or self._run.max_steps is None:
+            rows += map(line, _pack([position, *pace], width))
+        else:
+            bar = ProgressBar(self._run.max_steps, self._run.step, width=min(room, _WIDEST_BAR))
+            top = Table.grid(padding=(0, len(_GAP)))
+            top.add_row(line(position, "bold"), bar, *map(line, beside))
+            rows += [top, *map(line, _pack(below, width))]
+        figures = _pack([_figure(key, value) for key, value in self._figures.items()], width)
+        rows += [line(row, "cyan") for row in figures[:_FIGURE_ROWS]]
+        if self.is_leaving():
+            notice = ["Stopping after this step.", "Ctrl-C again quits without saving."]
+            rows += [line(row, "yellow") for row in _pack(notice, width)]
+        return Group(*rows)
+
+
+def _bypass_the_bar() -> None:
+    """A forked data worker that printed through Rich would draw a stale bar of its own, or wait
+    for ever on a lock that the drawing thread held at the fork."""
+    sys.stdout = getattr(sys.stdout, "rich_proxied_file", sys.stdout)
+    sys.stderr = getattr(sys.stderr, "rich_proxied_file", sys.stderr)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_bypass_the_bar)

@@ -1,6 +1,7 @@
 """The interface of a logger, and the guard that keeps a failing one from ending the training."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from onward.errors import InputError, warn
@@ -20,7 +21,7 @@ class Logger:
         """All the values of one step."""
 
     def close(self) -> None:
-        """The fit has ended, in any way but a kill."""
+        """The fit has ended, in any way but a kill; or `start` has failed."""
 
 
 def check_loggers(loggers: Iterable[Any]) -> list[Any]:
@@ -45,9 +46,12 @@ class Loggers:
             except Exception as error:
                 if method == "start":
                     self._loggers.remove(logger)
+                    with suppress(Exception):
+                        logger.close()
                 if id(logger) not in self._failed:
                     self._failed.add(id(logger))
+                    cause = f"{type(error).__name__}: {error}".rstrip(".")
                     warn(
-                        f"{type(logger).__name__}.{method} failed: {error!r}. Training goes on, "
+                        f"{type(logger).__name__}.{method} failed ({cause}). Training goes on, "
                         "and this logger may lack steps."
                     )

@@ -1,0 +1,174 @@
+"""The log as a run in MLflow."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from xxhash import xxh3_64_hexdigest
+
+from onward.errors import needs_extra, warn
+from onward.loggers.base import Logger
+from onward.loggers.source import Source
+
+if TYPE_CHECKING:
+    from onward.hooks import Run
+
+_ID_TAG = "onward.id"
+_BATCH = 1000
+_MAX_NAME, _MAX_VALUE = 230, 6000
+_STATUS = {"finished": "FINISHED", "stopped early": "FINISHED", "failed": "FAILED"}
+# MLflow's own defaults would stall the training for minutes when its server is down.
+_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+# The pause after a request, as a multiple of the time that it took.
+_REST = 20
+
+
+class MLflowLogger(Logger):
+    """Logs each key as a metric, and the config as parameters.
+
+    Args:
+        tracking_uri: by default MLflow's own: MLFLOW_TRACKING_URI, or else ./mlflow.db.
+        experiment: by default MLFLOW_EXPERIMENT_NAME, or else "onward".
+        name: the run's name, by default that of the run folder.
+        tags: further tags for the run.
+    """
+
+    def __init__(
+        self,
+        tracking_uri: str | None = None,
+        *,
+        experiment: str | None = None,
+        name: str | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+        with needs_extra("mlflow"):
+            import mlflow
+
+            if (tracking_uri or mlflow.get_tracking_uri()).startswith("sqlite:"):
+                import alembic  # noqa: F401
+        self._uri, self._name, self._tags = tracking_uri, name, dict(tags or {})
+        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "onward"
+        self._run_id: str | None = None
+
+    def start(self, run: "Run") -> None:
+        from mlflow import MlflowClient
+
+        self._source = Source(run)
+        self._pending: list[Any] = []
+        self._next_request, self._warned = 0.0, False
+        with _impatient():
+            self._client = MlflowClient(self._uri)
+            found = self._find_or_create()
+            self._run_id = found.info.run_id
+            self._client.update_run(found.info.run_id, status="RUNNING")
+            self._log_settings(found.data.params)
+        self._newest = {metric.key: metric for metric in found.data.to_proto().metrics}
+        # Requests go in order, so only the newest step that arrived can be incomplete.
+        held = max((metric.step for metric in self._newest.values()), default=0) - 1
+        for step, values in self._source.lines_after(held):
+            self._queue(step, values)
+            if len(self._pending) >= _BATCH:
+                self._send()
+        self._send()
+
+    def log(self, step: int, values: Mapping[str, float]) -> None:
+        # Not on a thread: the client's retries draw from `random`, which a step may be using.
+        self._queue(step, values)
+        if (started := time.monotonic()) >= self._next_request:
+            try:
+                self._send()
+            finally:
+                self._next_request = started + _REST * (time.monotonic() - started)
+
+    def close(self) -> None:
+        if (run_id := self._run_id) is None:
+            return
+        try:
+            self._send()
+            with _impatient():
+                self._client.set_terminated(run_id, _STATUS.get(self._source.outcome(), "KILLED"))
+        finally:
+            self._run_id = None
+
+    def _find_or_create(self) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        client, identity = self._client, self._source.identity()[1]
+        if client.get_experiment_by_name(self._experiment) is None:
+            try:
+                client.create_experiment(self._experiment)
+            except MlflowException as error:  # The jobs of a sweep start together.
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+        experiment: Any = client.get_experiment_by_name(self._experiment)
+        found = client.search_runs([experiment.experiment_id], f"tags.`{_ID_TAG}` = '{identity}'")
+        if found:
+            return found[0]
+        tags = {**self._tags, _ID_TAG: identity}
+        name = self._name or self._source.name
+        return client.create_run(experiment.experiment_id, tags=tags, run_name=name)
+
+    def _log_settings(self, held: Mapping[str, str]) -> None:
+        from mlflow.entities import Param, RunTag
+
+        settings = {_name(k): str(v)[:_MAX_VALUE] for k, v in self._source.settings().items()}
+        # A parameter can't be changed, so what a resume changes becomes a tag.
+        params = [Param(key, value) for key, value in settings.items() if key not in held]
+        tags = [RunTag(f"changed.{k}", v) for k, v in settings.items() if held.get(k, v) != v]
+        assert self._run_id is not None
+        self._client.log_batch(self._run_id, params=params, tags=tags)
+
+    def _queue(self, step: int, values: Mapping[str, float]) -> None:
+        """MLflow can't forget a step, so one that is redone after a kill isn't sent again."""
+        from mlflow.entities import Metric
+
+        now = round(1000 * time.time())
+        for key, value in values.items():
+            newest = self._newest.get(name := _name(key))
+            if newest is None or step > newest.step:
+                self._pending.append(Metric(name, float(value), now, step))
+            elif step == newest.step and not self._warned and _differs(key, newest.value, value):
+                self._warned = True
+                warn(
+                    f"{key} is now {value:.6g} at step {step}, but MLflow keeps {newest.value:.6g} "
+                    "from before the restart, as it can't replace steps. For a true copy, delete "
+                    "the run in MLflow: the next start sends the whole log."
+                )
+
+    def _send(self) -> None:
+        """What fails to go stays queued, so an outage leaves no gap."""
+        assert self._run_id is not None
+        with _impatient():
+            while self._pending:
+                self._client.log_batch(self._run_id, self._pending[:_BATCH], synchronous=True)
+                del self._pending[:_BATCH]
+
+
+def _differs(key: str, held: float, value: float) -> bool:
+    comparable = math.isfinite(held + value) and not key.startswith("performance/")
+    return comparable and not math.isclose(held, value, rel_tol=1e-3)
+
+
+def _name(key: str) -> str:
+    """A name that MLflow accepts. One that had to change gets a hash, so that no two collide."""
+    parts = re.sub(r"[^\w./ -]", "_", key)[: _MAX_NAME - 10].split("/")
+    name = "/".join(re.sub(r"^(\.\.|\.$|$)", "_", part) for part in parts)
+    digest = xxh3_64_hexdigest(key.encode(errors="backslashreplace"))
+    return key if name == key else f"{name}-{digest[:6]}"
+
+
+@contextmanager
+def _impatient() -> Iterator[None]:
+    """The client takes these from the environment only. The user's own values win."""
+    added = {name: value for name, value in _PATIENCE.items() if name not in os.environ}
+    os.environ.update(added)
+    try:
+        yield
+    finally:
+        for name in added:
+            del os.environ[name]

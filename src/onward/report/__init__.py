@@ -1,0 +1,53 @@
+"""One self-contained HTML page about one or several runs. Nothing here needs torch."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from onward.errors import InputError
+from onward.files import replace_file
+from onward.report.curves import read_curves
+from onward.report.page import RunView, render
+from onward.report.pictures import gather_pictures
+from onward.runfolder import RunFolder
+from onward.status import read_settings, read_status, reading_run
+
+__all__ = ["write_report"]
+
+MAX_RUNS = 100
+PICTURE_BYTES = 8 * 2**20
+
+
+def write_report(runs: Sequence[str | Path] | str | Path, output: str | Path) -> None:
+    """Write the page for `runs`, which may still be training, to the file `output`."""
+    given = [runs] if isinstance(runs, str | Path) else runs
+    paths = [*dict.fromkeys(Path(os.path.abspath(Path(run).expanduser())) for run in given)]  # noqa: PTH100
+    if not 1 <= len(paths) <= MAX_RUNS:
+        raise InputError(f"A report takes 1 to {MAX_RUNS} runs, not {len(paths)}.")
+    folders, target = [RunFolder(path) for path in paths], Path(output).expanduser().resolve()
+    _check_output(target, folders)
+    statuses = [read_status(path) for path in paths]  # A wrong path fails before any long read.
+    views = []
+    for name, folder, status in zip(_names(paths), folders, statuses, strict=True):
+        with reading_run(folder):
+            pictures = gather_pictures(folder.results, PICTURE_BYTES // len(paths))
+            views.append(
+                RunView(name, status, read_settings(folder), read_curves(folder), pictures)
+            )
+    replace_file(target, [render(views).encode(errors="backslashreplace")])
+
+
+def _check_output(target: Path, folders: list[RunFolder]) -> None:
+    if target.exists() and not target.is_file():
+        raise InputError(f"{target} is no file. Name the page to write, such as report.html.")
+    inside = any(target.is_relative_to(folder.path.resolve()) for folder in folders)
+    if inside and target.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{target} is inside a run folder, so its name must end in .html.")
+
+
+def _names(paths: list[Path]) -> list[str]:
+    """The shortest endings of the paths that tell them apart."""
+    length = 1
+    while len(names := {path.parts[-length:]: None for path in paths}) < len(paths):
+        length += 1
+    return [Path(*parts).as_posix() for parts in names]

@@ -1,0 +1,59 @@
+"""A log of any length, read in bounded memory as a few points for each key."""
+
+import math
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onward.runfolder import RunFolder
+from onward.status import figures_of
+
+MAX_KEYS = 1000
+_KEPT_POINTS, _BUFFERED_POINTS = 4000, 16_000
+
+
+@dataclass
+class Curve:
+    """Finite values by step. Where it has been thinned, every peak and dip is still there."""
+
+    steps: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+    nonfinite: int = 0
+    first_nonfinite: int | None = None
+
+    def add(self, step: int, value: float) -> None:
+        if math.isfinite(value):
+            self.steps.append(step)
+            self.values.append(value)
+            if len(self.steps) > _BUFFERED_POINTS:
+                self.thin(_KEPT_POINTS)
+        else:
+            self.nonfinite += 1
+            if self.first_nonfinite is None:
+                self.first_nonfinite = step
+
+    def thin(self, points: int) -> None:
+        """Keep both ends, and the lowest and highest value of each equal stretch of steps."""
+        if len(self.steps) <= points:
+            return
+        steps, values = np.array(self.steps, dtype=float), np.array(self.values, dtype=float)
+        stretch = ((steps - steps.min()) * (points // 2 - 1) / (np.ptp(steps) + 1)).astype(int)
+        order = np.lexsort((values, stretch))
+        starts = np.flatnonzero(np.diff(stretch[order], prepend=-1))
+        lowest, highest = order[starts], order[np.append(starts[1:], len(order)) - 1]
+        kept = np.unique([0, *lowest, *highest, len(order) - 1]).tolist()
+        self.steps, self.values = [self.steps[i] for i in kept], [self.values[i] for i in kept]
+
+
+def read_curves(folder: RunFolder) -> dict[str, Curve]:
+    """Up to one more than MAX_KEYS, so that the page can tell that it leaves some out."""
+    curves: dict[str, Curve] = {}
+    for line in folder.records():
+        step = line["step"]
+        for key, value in figures_of(line).items():
+            if key not in curves:
+                if len(curves) > MAX_KEYS:
+                    continue
+                curves[key] = Curve()
+            curves[key].add(step, value)
+    return curves

@@ -1,0 +1,250 @@
+"""Where a run stands, from its folder alone: without torch, and without disturbing a live job."""
+
+import json
+import math
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from itertools import accumulate, islice, pairwise
+from pathlib import Path
+from typing import Any
+
+from onward.checkpoint.manifest import Manifest, read_manifest
+from onward.display import format_duration, format_number, printable
+from onward.errors import DamagedCheckpointError, InputError, some
+from onward.runfolder import Attempt, RunFolder
+from onward.text import read_text
+
+__all__ = ["Status", "read_status"]
+
+RECENT_LINES = 20_000
+MAX_CONFIG_BYTES = 2**22
+MAX_CONFIG_VALUES = 50_000
+_ACTIVITIES = {"data": "waiting for data"}
+
+
+@dataclass(frozen=True)
+class Status:
+    """The fields are the keys of `onward status --json`. See docs/monitoring.md."""
+
+    run_dir: str
+    state: str
+    detail: str
+    step: int
+    max_steps: int | None
+    last: dict[str, dict[str, Any]]
+    best: dict[str, Any] | None
+    checkpoints: list[int]
+    record: dict[str, Any] | None
+    restarts: int
+    steps_redone: int
+    seconds: dict[str, float]
+    seconds_redone: float
+    seconds_left: float | None
+    attempts: list[Attempt]
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    def __str__(self) -> str:
+        lines = [f"{printable(self.run_dir)}: {printable(self.headline())}"]
+        for label, texts in self.facts().items():
+            for index, text in enumerate(texts):
+                lines.append(f"  {'' if index else label:13}{printable(text)}")
+        return "\n".join(lines)
+
+    def headline(self) -> str:
+        length = "" if self.max_steps is None else f" of {self.max_steps}"
+        text = f"{self.state} at step {self.step}{length}"
+        if self.seconds_left is not None:
+            text += f", about {format_duration(self.seconds_left)} left"
+        cause = self.detail.strip().partition("\n")[0][:300]
+        return text + (f" ({cause})" if cause and cause != "max_steps" else "")
+
+    def facts(self) -> dict[str, list[str]]:
+        """Lines of text under their labels, for the console and for the report."""
+        width = max(map(len, self.last), default=0)
+        facts = {"last": [_figure(key.ljust(width), **found) for key, found in self.last.items()]}
+        if self.best is not None:
+            facts["best"] = [_figure(**self.best | {"metric": self.best["metric"].ljust(width)})]
+        facts["checkpoints"] = [some(self.checkpoints[::-1], 12) or "none"]
+        facts["restarts"] = [str(self.restarts)]
+        if self.restarts:
+            steps = [attempt.first_step for attempt in self.attempts[:0:-1]]
+            facts["restarts"] = [f"{self.restarts}, from step {some(steps, 12)}"]
+        if total := sum(self.seconds.values()):
+            facts["time"] = [f"{'in all':17}{format_duration(total):>11}"] + [
+                f"{_ACTIVITIES.get(name, name):17}{format_duration(spent):>11}{spent / total:6.0%}"
+                for name, spent in self.seconds.items()
+            ]
+        if self.steps_redone:
+            cost = f", about {format_duration(self.seconds_redone)}" if self.seconds_redone else ""
+            facts["work redone"] = [f"{self.steps_redone} steps{cost}"]
+        for last in self.attempts[-1:]:
+            ago = format_duration(max(0, time.time() - last.updated))
+            ranks = f"{last.ranks} ranks, " if last.ranks > 1 else ""
+            facts["last seen"] = [
+                f"{ago} ago on {last.host} ({ranks}{last.device}, pid {last.pid})"
+            ]
+        return {label: texts for label, texts in facts.items() if texts}
+
+
+def _figure(metric: str, value: float | None, step: int) -> str:
+    return f"{metric}  {'not finite' if value is None else format_number(value):10}  step {step}"
+
+
+def read_status(run_dir: str | Path) -> Status:
+    """The status of the run in `run_dir`. It takes no longer for a longer log."""
+    folder = RunFolder(Path(run_dir).expanduser())
+    with reading_run(folder):
+        # Asked before and after, so that a job which starts or ends meanwhile isn't called killed.
+        live, attempts = folder.is_live(), folder.attempts()
+        if not live and attempts and attempts[-1].outcome == "running":
+            live = folder.is_live()
+        if not (live or folder.exists()):
+            raise _no_run(folder.path)
+        checkpoints = folder.store.checkpoints()
+        manifest, last = _newest_manifest(checkpoints), _last_figures(folder)
+
+    state, detail = _state(live, attempts)
+    reached = [*checkpoints, *(found["step"] for found in last.values())]
+    step = max([*reached, *(attempt.step for attempt in attempts[-1:])], default=0)
+    redone = _steps_redone(attempts)
+    max_steps, left = attempts[-1].max_steps if attempts else None, None
+    if live and max_steps is not None and (now := attempts[-1]).step > now.first_step:
+        pace = (now.updated - now.started) / (now.step - now.first_step)
+        left = max(0, max_steps - step) * pace
+    seconds = _seconds(attempts)
+    timed_steps = sum(attempt.step - attempt.first_step for attempt in attempts)
+    return Status(
+        run_dir=str(folder.path),
+        state=state,
+        detail=detail,
+        step=step,
+        max_steps=max_steps,
+        last=last,
+        best=manifest and manifest.best,
+        checkpoints=list(checkpoints),
+        record=manifest and manifest.record,
+        restarts=len(attempts[1:]),
+        steps_redone=redone,
+        seconds=seconds,
+        seconds_redone=redone * (seconds["steps"] + seconds["data"]) / max(timed_steps, 1),
+        seconds_left=left,
+        attempts=attempts,
+    )
+
+
+@contextmanager
+def reading_run(folder: RunFolder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Could not read {error.filename or folder.path}: {error.strerror}."
+        ) from None
+
+
+def _no_run(path: Path) -> InputError:
+    if not path.exists():
+        return InputError(f"{path} doesn't exist. Give the run_dir of a run.")
+    above = [parent for parent in path.parents[:2] if RunFolder(parent).exists()]
+    nearby = above or sorted(attempts.parent for attempts in path.glob("*/attempts"))
+    hint = f"Did you mean {some(nearby)}?" if nearby else "Give the run_dir of a run."
+    return InputError(f"{path} is no run folder. {hint}")
+
+
+def _state(live: bool, attempts: list[Attempt]) -> tuple[str, str]:
+    if live:
+        return "running", ""
+    if not attempts:
+        return "unknown", "its record of attempts is gone"
+    if attempts[-1].outcome == "running":
+        return "interrupted", "killed"
+    return attempts[-1].outcome, attempts[-1].detail
+
+
+def _newest_manifest(checkpoints: Mapping[int, Path]) -> Manifest | None:
+    for path in reversed(checkpoints.values()):
+        with suppress(DamagedCheckpointError):  # Or a live run has just pruned it.
+            return read_manifest(path)
+    return None
+
+
+def figures_of(line: Mapping[str, Any]) -> dict[str, float]:
+    """The values in a line of the log, with NaN for its nulls."""
+    return {
+        key: math.nan if value is None else value
+        for key, value in line.items()
+        if key != "step"
+        and (
+            type(value) is float
+            or value is None
+            or (type(value) is int and abs(value) <= sys.float_info.max)
+        )
+    }
+
+
+def _last_figures(folder: RunFolder) -> dict[str, dict[str, Any]]:
+    last: dict[str, dict[str, Any]] = {}
+    for line, _ in islice(folder.records_backwards(), RECENT_LINES):
+        if len(line.keys() - last.keys()) > 1:  # One is "step".
+            for key, value in figures_of(line).items():
+                finite = value if math.isfinite(value) else None
+                last.setdefault(key, {"value": finite, "step": line["step"]})
+    return dict(sorted(last.items()))
+
+
+def _steps_redone(attempts: list[Attempt]) -> int:
+    """An attempt's steps are lost from the earliest step that any later one went back to."""
+    earliest = [*accumulate((attempt.first_step for attempt in attempts[:0:-1]), min)][::-1]
+    return sum(
+        max(0, max(attempt.step, following.log_reached) - max(attempt.first_step, kept))
+        for (attempt, following), kept in zip(pairwise(attempts), earliest, strict=True)
+    )
+
+
+def _seconds(attempts: list[Attempt]) -> dict[str, float]:
+    seconds = {
+        activity: sum(attempt.seconds.get(activity, 0.0) for attempt in attempts)
+        for activity in ("steps", "data", "validation", "saving")
+    }
+    elapsed = sum(attempt.updated - attempt.started for attempt in attempts)
+    return seconds | {"other": max(0.0, elapsed - sum(seconds.values()))}
+
+
+def read_settings(folder: RunFolder) -> dict[str, Any]:
+    """The run's `config.yaml`, if it has one, as dotted keys with plain values."""
+    import yaml
+
+    if not folder.config.exists():
+        return {}
+    try:
+        config = yaml.safe_load(read_text(folder.config, max_bytes=MAX_CONFIG_BYTES))
+    except (yaml.YAMLError, RecursionError) as error:
+        raise InputError(f"{folder.config} is not valid YAML: {error}") from None
+    if not isinstance(config, dict | None):
+        raise InputError(f"{folder.config} must hold sections such as `training:`.")
+    return flatten(config or {}, folder.config)
+
+
+def flatten(config: Mapping[Any, Any], name: object) -> dict[str, Any]:
+    settings = {}
+    budget = MAX_CONFIG_VALUES  # Aliases can make a few lines stand for billions of values.
+    pending = [(str(key), value) for key, value in config.items()][::-1]
+    while pending:
+        key, value = pending.pop()
+        children = []
+        if isinstance(value, dict | list | tuple):
+            children = list(value.items() if isinstance(value, dict) else enumerate(value))
+        budget -= len(children) + len(key) // 100
+        if budget < 0:
+            raise InputError(f"{name} has more than {MAX_CONFIG_VALUES:,} values, the limit.")
+        nested = any(isinstance(child, dict | list | tuple) for _, child in children)
+        if children and (nested or isinstance(value, dict)):
+            pending += [(f"{key}.{part}", child) for part, child in reversed(children)]
+        else:
+            settings[key] = value
+    return settings
