@@ -14,15 +14,15 @@ from onward.errors import OnwardError, OnwardWarning
 
 __all__ = ["main"]
 
-_EXAMPLES = """Examples:
-
-onward train digits run_dir=runs/digits
-
-onward train my_job.yaml training.max_steps=5000 --ranks 2
-
-onward status runs/digits
-
-onward export runs/digits digits.safetensors
+_EXAMPLES = """\b
+Examples:
+  onward recipes
+  onward train digits run_dir=runs/digits
+  onward status runs/digits
+  onward export runs/digits digits.safetensors
+  onward copy digits my_project
+  onward train my_project/digits.yaml training.max_steps=5000 --ranks 2
+  onward check train.py
 """
 
 
@@ -47,12 +47,15 @@ def _build_app() -> typer.Typer:
         epilog=_EXAMPLES,
         no_args_is_help=True,
         add_completion=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
         pretty_exceptions_enable=False,
         rich_markup_mode=None,
     )
-    # Each module in `commands` holds one command: the function of the same name.
-    for module in pkgutil.iter_modules(commands.__path__):
-        app.command()(getattr(import_module(f"{commands.__name__}.{module.name}"), module.name))
+    # Each module in `commands` holds one command: the function of the same name. One that parses
+    # its arguments in a way of its own also has a class `Command`.
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = import_module(f"{commands.__name__}.{found.name}")
+        app.command(cls=getattr(module, "Command", None))(getattr(module, found.name))
     return app
 
 

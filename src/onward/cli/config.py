@@ -1,7 +1,8 @@
 """From a recipe's name or a YAML file, and overrides, to a checked config."""
 
+import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from onward import recipes
+from onward.cli.overrides import for_hydra, whole_if_possible
 from onward.conf import as_stop_conf, as_training_conf, register_training_configs
 from onward.errors import InputError, suggest
+from onward.runfolder import RunFolder
 from onward.text import read_text
 
 MAX_YAML_BYTES = 2**20
@@ -36,29 +39,65 @@ _GROUPS = {"training": "default_training", "stop_criterion": "default_stop_crite
 
 
 def compose(recipe: str, overrides: Sequence[str] = ()) -> DictConfig:
-    """The config of a bundled recipe or a YAML file, a run folder's `config.yaml` included."""
-    bundled = recipes.bundled()
-    path = bundled.get(recipe, Path(recipe).expanduser()).absolute()
-    if not path.exists() and not path.suffix:
-        raise InputError(
-            f"There is no recipe {recipe!r}, nor such a file. {suggest(recipe, bundled)}"
-        )
+    """The config of a bundled recipe, a YAML file, or a run folder or its `config.yaml`."""
+    path = _locate(recipe)
     job = _read_yaml(path)
-    base = {**_EVERY_JOB, "run_dir": f"runs/{path.stem}"}
-    if recipe not in bundled:
-        base["code_dir"] = str(path.parent)
+    base = {**_EVERY_JOB, "run_dir": as_text(f"runs/{path.stem}")}
+    if recipe not in recipes.bundled():
+        base["code_dir"] = as_text(str(path.parent))
+    if path.name == "config.yaml" and RunFolder(path.parent).exists():
+        _adopt_run(job, path)
     if not job.get("build"):
         base |= dict.fromkeys(PARTS)
     try:
         config = _compose(path, base, job, overrides)
-        if config.build is None:
-            _check_sections(config, [*base, *_GROUPS], [str(job), *overrides])
-        OmegaConf.to_container(config, resolve=True)
+        OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        _check_sections(config, [*base, *_GROUPS], [str(job), *overrides])
+        _check_common_keys(config)
         as_training_conf(config.training)
         as_stop_conf(config.stop_criterion)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise InputError(f"{path.name}: {_explain(error)}") from None
+    except RecursionError:
+        raise InputError(f"{path.name} is nested too deeply, or includes itself.") from None
     return config
+
+
+def as_text(value: Any) -> Any:
+    """`value` with each `${` escaped, so that reading it as a config gives it back."""
+    if isinstance(value, Mapping):
+        return {key: as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(as_text, value)]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _locate(recipe: str) -> Path:
+    bundled = recipes.bundled()
+    path = bundled.get(recipe, Path(recipe).expanduser()).absolute()
+    if path.suffix == ".py":
+        raise InputError(f"{recipe} is no YAML job. A script runs by itself: python {recipe}")
+    if path.is_dir() and RunFolder(path).exists():
+        return RunFolder(path).config
+    if not path.exists() and not path.suffix:
+        raise InputError(
+            f"There is no recipe {recipe!r}, nor such a file. {suggest(recipe, bundled)}"
+        )
+    return path
+
+
+def _adopt_run(job: dict[str, Any], path: Path) -> None:
+    """A saved config stands for its own run, wherever that is now and wherever we are."""
+    if "code_dir" not in job:
+        raise InputError(
+            f"A Python script made the run in {path.parent}, so its config doesn't say how to "
+            "build the model. Run that script again to resume it."
+        )
+    job["run_dir"] = as_text(str(path.parent))
+    if isinstance(training := job.get("training"), dict):
+        for key in [key for key in training if re.fullmatch(r"rec_(?!results).*_freq", str(key))]:
+            if training[key] == training.get("rec_results_freq"):
+                del training[key]  # It was saved as a number, but it follows.
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
@@ -96,6 +135,10 @@ def _compose(
     path: Path, base: dict[str, Any], job: dict[str, Any], overrides: Sequence[str]
 ) -> DictConfig:
     own = job.pop("defaults", None) or []
+    if not isinstance(own, list) or not all(isinstance(entry, str | dict) for entry in own):
+        raise InputError(
+            f"{path}: `defaults:` must be a list, such as [base, _self_], not {own!r}."
+        )
     chosen = {group for entry in own if isinstance(entry, dict) for group in entry}
     groups = {group: name for group, name in _GROUPS.items() if group not in chosen}
     for group in _GROUPS:
@@ -103,6 +146,8 @@ def _compose(
             job.pop(group, None)
         elif not isinstance(job[group], dict):
             raise InputError(f"{path}: `{group}:` must hold keys and values, not {job[group]!r}.")
+        else:
+            job[group] = _with_whole_numbers(job[group])
     if "training" in groups and "test_function" in job.get("training", {}):
         groups["training"] = "variational_training"
     defaults = ["onward_base", *({group: name} for group, name in groups.items()), *own]
@@ -114,26 +159,23 @@ def _compose(
     # The compose API, unlike @hydra.main, makes no output folder for each rank.
     with hydra.initialize_config_dir(str(path.parent), version_base="1.3"):
         try:
-            return hydra.compose("onward_job", [*map(_quoted, overrides)])
+            return hydra.compose("onward_job", [for_hydra(o, job, _GROUPS) for o in overrides])
         except HydraException as error:
             if unknown := re.search(r"Could not override '([^']+)'\.\nTo append", str(error)):
                 key, known = unknown[1], _keys(hydra.compose("onward_job"))
+                own_key = key.partition(".")[0] not in _GROUPS
+                hint = f" To add a key of your own, write +{key}=..." if own_key else ""
                 raise InputError(
-                    f"The config has no key {key!r}. {suggest(key, known)} "
-                    f"To add a key of your own, write +{key}=..."
+                    f"The config has no key {key!r}. {suggest(key, known)}{hint}"
                 ) from None
             raise
 
 
-def _quoted(override: str) -> str:
-    """Hydra's grammar takes the brackets, commas and accents of a path for syntax."""
-    key, equals, value = override.partition("=")
-    if not equals and not override.startswith("~"):
-        raise InputError(f"An override is written key=value, not {override!r}.")
-    if value[:1] in "[{'\"" or "${" in value or re.fullmatch(r"[\w.+/:-]+", value, re.ASCII):
-        return override
-    escaped = re.sub(r"(\\*)('|$)", lambda m: m[1] * 2 + (m[2] and "\\'"), value)
-    return f"{key}='{escaped}'"
+def _with_whole_numbers(section: Any) -> Any:
+    """The schema turns them back into floats where it wants those, but not the other way."""
+    if isinstance(section, dict):
+        return {key: _with_whole_numbers(value) for key, value in section.items()}
+    return whole_if_possible(section)
 
 
 def _keys(config: Any, prefix: str = "") -> list[str]:
@@ -146,12 +188,30 @@ def _keys(config: Any, prefix: str = "") -> list[str]:
 
 def _check_sections(config: DictConfig, known: list[str], texts: list[str]) -> None:
     for key in map(str, config):
-        # A section of the user's own is fine if something refers to it.
-        if key not in known and not any("${" + key in text for text in texts):
+        # A section of the user's own is fine if something refers to it. A build function may read
+        # any section, so with one, only what looks like a slip of the pen is refused.
+        used = key in known or any("${" + key in text for text in texts)
+        if not used and (
+            config.build is None or difflib.get_close_matches(key, known, cutoff=0.85)
+        ):
             raise InputError(f"The config has an unknown section {key!r}. {suggest(key, known)}")
-    for key in ("model", "optimizer", "loss", "data"):
-        if config[key] is None:
+    for key in ("model", "optimizer", "loss", "data") if config.build is None else ():
+        if config.get(key) is None:
             raise InputError(f"The job has no `{key}:`. Name one with `_target_: module.name`.")
+
+
+def _check_common_keys(config: DictConfig) -> None:
+    for key in _EVERY_JOB:
+        if key not in config:
+            raise InputError(f"{key} can't be removed from a job. Give it another value instead.")
+    for key in ("compile", "shard"):
+        if not isinstance(config[key], bool):
+            raise InputError(f"{key} must be true or false, not {config[key]!r}.")
+    for key in ("run_dir", "init_from", "code_dir"):
+        if type(config[key]) is int:
+            config[key] = str(config[key])
+        if not isinstance(config[key], str | None) or config[key] == "":
+            raise InputError(f"{key} must be a path or null, not {config[key]!r}.")
 
 
 def _explain(error: BaseException) -> str:
@@ -165,4 +225,6 @@ def _explain(error: BaseException) -> str:
         known = getattr(cause.object_type, "__dataclass_fields__", {})
         names = [name for name in known if not name.startswith("_")]
         return f"there is no key {key!r}. {suggest(str(cause.key), names)}"
+    if first_line.startswith("Missing mandatory value"):
+        return f"{key} needs a value. Give it one in the file, or add {key}=... to the command."
     return f"{key}: {first_line}" if key else first_line

@@ -3,18 +3,18 @@
 import inspect
 import sys
 from collections.abc import Mapping
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from hydra.errors import InstantiationException
-from hydra.utils import instantiate
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
 from onward.average import WeightAverage
+from onward.cli.config import as_text
+from onward.cli.targets import find, make, target_of
 from onward.errors import InputError, suggest
 from onward.job import Job
+from onward.loggers import NAMES
 from onward.runtime import setup
 from onward.sharding import shard
 from onward.state import TrainState
@@ -24,7 +24,7 @@ from onward.trainer import Trainer
 def build_job(config: DictConfig) -> Job:
     """Seed, then call the config's `build` function, or else make its parts by `_target_`."""
     for folder in (str(Path.cwd()), config.code_dir):
-        if folder is not None and folder not in sys.path:
+        if folder is not None and (folder := str(Path(folder).expanduser())) not in sys.path[:2]:
             sys.path.insert(0, folder)
     device = setup(config.training)
 
@@ -32,18 +32,18 @@ def build_job(config: DictConfig) -> Job:
         """Call this before making the optimizer: sharding replaces the parameters."""
         return shard(model, device) if config.shard else model.to(device)
 
-    build = _from_targets if config.build is None else _find(config.build, "build")
+    build = _from_targets if config.build is None else find(config.build, "build")
     job = build(config, place)
     if not isinstance(job, Job):
         raise InputError(f"{config.build} must return an onward.Job, not a {type(job).__name__}.")
     if config.compile:
         job.state.compile_model()
-    job.callbacks = [*job.callbacks, *_make_each(config.callbacks, "callbacks")]
+    job.callbacks = [*job.callbacks, *(make(s, key) for key, s in _entries(config, "callbacks"))]
     return job
 
 
 def make_trainer(job: Job, config: DictConfig) -> Trainer:
-    sections: Any = OmegaConf.to_container(config, resolve=True)
+    sections = as_text(OmegaConf.to_container(config, resolve=True))
     return Trainer(
         job.state,
         job.loss_fn,
@@ -53,93 +53,63 @@ def make_trainer(job: Job, config: DictConfig) -> Trainer:
         validation=job.validation,
         callbacks=job.callbacks,
         stop=config.stop_criterion,
-        loggers=_make_each(config.loggers, "loggers"),
+        loggers=[_make_logger(section, key) for key, section in _entries(config, "loggers")],
         init_from=config.init_from,
         config=sections,
     )
 
 
 def _from_targets(config: DictConfig, place: Any) -> Job:
-    model = _make(config.model, "model")
+    model = make(config.model, "model")
     if not isinstance(model, nn.Module):
         raise InputError(f"model must make a torch.nn.Module, not a {type(model).__name__}.")
     model = place(model)
-    optimizer = _make(config.optimizer, "optimizer", model.parameters())
-    scheduler = config.scheduler and _make(config.scheduler, "scheduler", optimizer)
+    optimizer = make(config.optimizer, "optimizer", model.parameters())
+    scheduler = make(config.scheduler, "scheduler", optimizer) if config.scheduler else None
+    if not isinstance(config.ema_decay, int | float | None):
+        raise InputError(f"ema_decay must be a number such as 0.999, not {config.ema_decay!r}.")
     average = None if config.ema_decay is None else WeightAverage(model, config.ema_decay)
     return Job(
         TrainState(model, optimizer, scheduler=scheduler, average=average),
         _make_loss(config.loss),
-        _make(config.data, "data"),
-        validation=config.validation and _make(config.validation, "validation"),
+        make(config.data, "data"),
+        validation=make(config.validation, "validation") if config.validation else None,
     )
 
 
 def _make_loss(section: Any) -> Any:
     """The target may be the loss function itself, or something that makes it."""
-    if isinstance(section, str):
-        return _find(section, "loss")
-    target = _target(section, "loss")
+    section = DictConfig({"_target_": section}) if isinstance(section, str) else section
+    target = target_of(section, "loss")
+    if (getattr(target, "__module__", None) or "").startswith("torch.nn."):
+        raise InputError(
+            f"loss must be a function of (model, batch), and {section._target_} takes predictions. "
+            "Name a function of your own that calls the model and then this."
+        )
     if inspect.isfunction(target):
         parameters = inspect.signature(target).parameters.values()
-        if sum(p.default is p.empty and p.name not in section for p in parameters) >= 2:
-            return _make(section, "loss", _partial_=True)
-    return _make(section, "loss")
+        positional = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        if sum(p.default is p.empty and p.name not in section for p in positional) >= 2:
+            return make(section, "loss", _partial_=True)
+    return make(section, "loss")
 
 
-def _make_each(section: Any, key: str) -> list[Any]:
-    entries = section.values() if isinstance(section, Mapping) else section or ()
-    if not isinstance(section, DictConfig | ListConfig | None):
-        entries = [section]
-    return [_make(entry, key) for entry in entries if entry is not None]
+def _entries(config: DictConfig, key: str) -> list[tuple[str, Any]]:
+    """A section may be one entry, a list, or a mapping, whose entries overrides can reach."""
+    section = config[key]
+    entries: Any = [(key, section)]
+    if isinstance(section, str):
+        entries = [(key, name.strip()) for name in section.split(",")]
+    elif isinstance(section, ListConfig):
+        entries = [(f"{key}.{index}", entry) for index, entry in enumerate(section)]
+    elif isinstance(section, Mapping) and "_target_" not in section:
+        entries = [(f"{key}.{name}", entry) for name, entry in section.items()]
+    return [(name, entry) for name, entry in entries if entry is not None]
 
 
-def _make(section: Any, key: str, *args: Any, **options: Any) -> Any:
-    _check_arguments(_target(section, key), section, key)
-    try:
-        if args:  # Handed over after Hydra is done, or it would try to convert them.
-            return instantiate(section, _convert_="all", _partial_=True)(*args)
-        return instantiate(section, _convert_="all", **options)
-    except InstantiationException as error:
-        cause = error.__cause__
-        if cause is None or str(error).startswith("Error locating"):
-            raise InputError(f"{key}: {str(error).split(', set env var')[0]}") from None
-    raise cause  # The user's own error, with its own traceback.
-
-
-def _check_arguments(target: Any, section: Any, key: str) -> None:
-    try:
-        parameters = inspect.signature(target).parameters
-    except (TypeError, ValueError):
-        return
-    if all(parameter.kind != parameter.VAR_KEYWORD for parameter in parameters.values()):
-        for name in section:
-            if not name.startswith("_") and name not in parameters:
-                raise InputError(f"{key} has no key {name!r}. {suggest(name, parameters)}")
-
-
-def _target(section: Any, key: str) -> Any:
-    if not isinstance(section, Mapping) or "_target_" not in section:
-        raise InputError(f"{key} needs `_target_: module.name`, but it is {section!r}.")
-    return _find(section["_target_"], key)
-
-
-def _find(dotted: str, key: str) -> Any:
-    """Unlike Hydra's search, this tells a wrong name from an error inside the user's module."""
-    first, *rest = str(dotted).split(".")
-    found: Any = None
-    path = ""
-    for part in (first, *rest):
-        path = f"{path}.{part}" if path else part
-        if found is not None and hasattr(found, part):
-            found = getattr(found, part)
-            continue
-        try:
-            found = import_module(path or "?")
-        except ModuleNotFoundError as error:
-            if not f"{path or '?'}.".startswith(f"{error.name}."):
-                raise
-            names = [name for name in dir(found) if not name.startswith("_")]
-            hint = suggest(part, names) if found else "Put it beside the YAML file, or install it."
-            raise InputError(f"{key}: there is no {path!r}. {hint}") from None
-    return found
+def _make_logger(section: Any, key: str) -> Any:
+    if not isinstance(section, str):
+        return make(section, key)
+    if section not in NAMES:
+        raise InputError(f"There is no logger {section!r}. {suggest(section, NAMES)}")
+    return NAMES[section]()

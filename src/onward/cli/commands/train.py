@@ -6,7 +6,7 @@ import typer
 
 
 def train(
-    recipe: Annotated[str, typer.Argument(help="A bundled recipe's name, or a YAML file.")],
+    recipe: Annotated[str, typer.Argument(help="A recipe's name, a YAML file, or a run folder.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(help="Hydra overrides, such as training.max_steps=500.")
     ] = None,
@@ -16,7 +16,11 @@ def train(
 ) -> None:
     """Train a recipe or your own YAML job. The same command resumes it.
 
-    Example: onward train digits run_dir=runs/digits training.max_steps=500
+    \b
+    Examples:
+      onward train digits run_dir=runs/digits training.max_steps=500
+      onward train my_job.yaml optimizer.lr=1e-3 'loggers=[csv,tensorboard]' --ranks 2
+      onward train runs/digits training.max_steps=2000
     """
     from onward.cli.config import compose
 

@@ -1,0 +1,114 @@
+"""`python -m onward.audit.child PLAN`: run the user's job under a probe, and write its trace."""
+
+import copy
+import inspect
+import os
+import runpy
+import sys
+import traceback
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NoReturn
+
+from onward.audit.probe import Enough, Probe
+from onward.audit.trace import Plan, Trace, is_script
+from onward.conf import as_training_conf
+from onward.errors import OnwardError, OnwardWarning
+from onward.runfolder import RunFolder
+from onward.trainer import Trainer
+
+
+def main(plan: Plan) -> None:
+    trace = Trace()
+    _collect_warnings(trace.notes)
+    _divert_trainers(plan, trace)
+    try:
+        (_run_script if is_script(plan.target) else _run_job)(plan)
+    except Exception as error:
+        _fail(plan, error)
+
+
+def _run_script(plan: Plan) -> None:
+    path = Path(plan.target).resolve()
+    sys.argv = [plan.target, *plan.arguments]
+    sys.path.insert(0, str(path.parent))
+    runpy.run_path(str(path), run_name="__main__")
+
+
+def _run_job(plan: Plan) -> None:
+    from onward.cli.config import compose
+    from onward.cli.jobs import build_job, make_trainer
+
+    config = compose(plan.target, plan.arguments)
+    config.run_dir, config.loggers = plan.run_dir, []  # Any ${run_dir} follows.
+    make_trainer(build_job(config), config).fit()
+
+
+def _collect_warnings(notes: list[str]) -> None:
+    show = warnings.showwarning
+
+    def collect(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
+        if issubclass(category, OnwardWarning):
+            notes.append(str(message))
+        show(message, category, *args, **kwargs)
+
+    warnings.showwarning = collect
+
+
+def _divert_trainers(plan: Plan, trace: Trace) -> None:
+    """Give every Trainer the scratch folder, no loggers and a probe. The first fit is the last."""
+    init, fit = Trainer.__init__, Trainer.fit
+
+    def diverted_init(*args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(init).bind(*args, **kwargs).arguments
+        callbacks, loss_fn = given.get("callbacks", ()), given["loss_fn"]
+        if not isinstance(callbacks, Iterable) or isinstance(callbacks, Mapping):
+            return init(*args, **kwargs)  # It says what is wrong.
+        given["callbacks"] = list(callbacks)
+        probe = Probe(plan, trace, given)
+        given |= {
+            "conf": copy.copy(as_training_conf(given["conf"])),  # The probe sets its cadences.
+            "run_dir": plan.run_dir,
+            "loggers": (),
+            "callbacks": [probe, *given["callbacks"]],
+            "loss_fn": {name: probe.watch(function) for name, function in loss_fn.items()}
+            if isinstance(loss_fn, Mapping)
+            else probe.watch(loss_fn),
+        }
+        return init(**given)
+
+    def diverted_fit(trainer: Trainer) -> NoReturn:
+        try:
+            fit(trainer)
+        except Enough:
+            for line in RunFolder(Path(plan.run_dir)).records():
+                step = line.pop("step")
+                trace.add(step, "logged value", {key: repr(value) for key, value in line.items()})
+            trace.write(Path(plan.trace_file))
+            _leave(0)
+        except BaseException as error:
+            _fail(plan, error)
+        raise AssertionError("The probe ends every fit.")
+
+    Trainer.__init__ = diverted_init  # type: ignore[method-assign]
+    Trainer.fit = diverted_fit  # type: ignore[method-assign, assignment]
+
+
+def _fail(plan: Plan, error: BaseException) -> NoReturn:
+    if isinstance(error, OnwardError):
+        message = " ".join([str(error), *getattr(error, "__notes__", ())])
+        Trace(error=message).write(Path(plan.trace_file))
+    traceback.print_exception(error)
+    _leave(1)
+
+
+def _leave(code: int) -> NoReturn:
+    # Not by an exception: the script's `finally` might save this model over a real one.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main(Plan.read(Path(sys.argv[1])))

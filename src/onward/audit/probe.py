@@ -1,0 +1,183 @@
+"""The callback that watches a run for a check, and ends it after a few steps."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from onward.audit.fingerprints import of_object, of_values
+from onward.audit.schedulers import Schedulers
+from onward.audit.trace import Fingerprints, Plan, Trace
+from onward.conf import TrainingConf
+from onward.data.spec import Data
+from onward.hooks import Callback, Run
+from onward.loss import LossFn
+from onward.modules import bare_name, bare_state
+from onward.state import TrainState
+from onward.state_io import by_name, section
+from onward.trainer import Trainer
+
+_NEVER = 2**62
+_MAX_CALLS = 256  # of a step, and of a validation; later ones still show in what they lead to
+_OPAQUE = (Run, Trainer, TrainState, TrainingConf, torch.optim.Optimizer, LRScheduler)
+
+
+class Enough(BaseException):
+    """Leaves `fit()` as a kill would, past any `except Exception`, and before `on_fit_end`."""
+
+
+class Probe(Callback):
+    """It comes first among the callbacks, so at the start of a step it sees what the last left."""
+
+    def __init__(self, plan: Plan, trace: Trace, given: Mapping[str, Any]) -> None:
+        """`given` holds the Trainer's arguments, as the user gave them."""
+        self._plan, self._trace, self._given = plan, trace, dict(given)
+        self._run: Run | None = None
+        self._validating = False
+        self._calls = 0
+
+    def watch(self, loss_fn: LossFn) -> LossFn:
+        def watched(model: Any, batch: Any) -> Any:
+            self._calls += 1
+            if self._run is None or self._calls > _MAX_CALLS:
+                return loss_fn(model, batch)
+            step, add = self._run.step, self._trace.add
+            call = f"in call {self._calls} of loss_fn"
+            parts = of_values("batch", batch)  # Before loss_fn can change it.
+            parts = {f"{name} {call}": text for name, text in parts.items()}
+            result = loss_fn(model, batch)
+            if self._validating:
+                add(step, "validation batch", parts)
+            else:
+                add(step + 1, "batch", parts)
+                loss = result.get("loss") if isinstance(result, Mapping) else result
+                add(step + 1, "loss", of_values(call, loss))
+            return result
+
+        return watched if callable(loss_fn) else loss_fn
+
+    def on_fit_start(self, run: Run) -> None:
+        plan, trace, conf = self._plan, self._trace, run.conf
+        self._run = run
+        self._schedulers = Schedulers(by_name(run.state.optimizer).values())
+        trace.first = run.step if plan.first is None else plan.first
+        trace.last = min(trace.first + plan.steps, run.max_steps or _NEVER)
+        # Odd, so that a counter which starts again from 0 falls out of step with most periods.
+        trace.restart = trace.first + ((trace.last - trace.first) // 2 | 1)
+        # Everything is due once on each side of the restart, which comes inside a window.
+        conf.summary_freq = conf.rec_validation_freq = max(trace.restart - 1, 1)
+        conf.rec_results_freq = conf.rec_inference_freq = conf.summary_freq
+        conf.rec_monitor_freq = conf.rec_constraint_freq = conf.summary_freq
+        conf.save_network_freq = _NEVER if plan.copy_to is None else trace.restart
+        conf.save_in_background, conf.keep_checkpoints = False, 1
+        conf.save_every_minutes = conf.time_limit_minutes = None
+        self._note_late_epoch(run)
+
+    def _note_late_epoch(self, run: Run) -> None:
+        epoch = run.steps_per_epoch
+        waiting = [
+            type(callback).__name__
+            for callback in self._own_callbacks()
+            if getattr(type(callback), "on_epoch_end", None) not in (None, Callback.on_epoch_end)
+        ]
+        if waiting and epoch is not None and epoch > self._trace.restart:
+            self._trace.notes.append(
+                f"No epoch ended before the restart, so what {', '.join(waiting)} keeps from "
+                f"on_epoch_end wasn't checked. That takes --steps {2 * epoch}."
+            )
+
+    def on_batch_start(self, run: Run) -> None:
+        self._calls = 0
+        self._record_state(run)
+        if run.step >= self._trace.last:
+            self._finish(run)
+        if run.step == self._trace.restart:
+            self._trace.held_at_restart = self._held(run) | self._schedulers.look()[0]
+            if self._plan.copy_to is not None:
+                shutil.copytree(self._plan.run_dir, Path(self._plan.copy_to))
+                run.conf.save_network_freq = _NEVER
+
+    def on_step_end(self, run: Run) -> None:
+        for name, weight in self._trained(run).values():
+            self._trace.add(run.step, "gradient", of_values(f"of {name}", weight.grad))
+
+    def on_validation_start(self, run: Run) -> None:
+        self._validating, self._calls = True, 0
+
+    def on_validation_end(self, run: Run, metrics: dict[str, float]) -> None:
+        self._validating = False
+
+    def on_fit_end(self, run: Run) -> None:
+        self._record_state(run)
+        self._finish(run)
+
+    def _finish(self, run: Run) -> None:
+        positions, self._trace.idle_schedulers = self._schedulers.look()
+        self._trace.last, self._trace.held_at_end = run.step, self._held(run) | positions
+        raise Enough
+
+    def _trained(self, run: Run) -> dict[int, tuple[str, torch.Tensor]]:
+        """The optimizers' tensors and their names, by id."""
+        model = run.state.model
+        names = {id(weight): bare_name(model, name) for name, weight in model.named_parameters()}
+        optimizers = by_name(run.state.optimizer).values()
+        weights = [w for item in optimizers for group in item.param_groups for w in group["params"]]
+        return {
+            id(weight): (names.get(id(weight), f"parameter {index} (not in the model)"), weight)
+            for index, weight in enumerate(weights)
+        }
+
+    def _record_state(self, run: Run) -> None:
+        state, trained = run.state, self._trained(run)
+
+        def add(kind: str, name: str, tree: Any) -> None:
+            self._trace.add(run.step, kind, of_values(name, tree))
+
+        # With the optimizers' tensors, of which some may lie outside the model.
+        for name, tensor in (dict(trained.values()) | bare_state(state.model)).items():
+            if not name.endswith("accum_train_in_hours"):
+                add("model tensor", name, tensor)
+        for key, optimizer in by_name(state.optimizer).items():
+            prefix = f"{key}/" if key else ""
+            for index, group in enumerate(optimizer.param_groups):
+                for name in sorted(group.keys() - {"params"}):
+                    add("optimizer setting", f"{prefix}{name} of group {index}", group[name])
+            for weight, entries in getattr(optimizer, "state", {}).items():
+                if id(weight) in trained:
+                    add("optimizer state", f"of {prefix}{trained[id(weight)][0]}", entries)
+        for name, extra in state.extras.items():
+            add("saved state", f"extras[{name!r}]", extra.state_dict())
+        if state.average is not None:
+            add("saved state", "average", state.average.state_dict())
+
+    def _own_callbacks(self) -> list[Any]:
+        """Onward's save what matters, and the rest, such as timings, would be a false trail."""
+        return [
+            callback
+            for callback in self._given["callbacks"]
+            if not type(callback).__module__.startswith("onward.")
+            or type(callback).__module__.startswith("onward.recipes.")
+        ]
+
+    def _held(self, run: Run) -> Fingerprints:
+        seen: dict[int, Any] = {id(self): self}
+        found = of_object("the model", run.state.model, _OPAQUE, seen)
+        for name, root in self._roots():
+            found |= of_object(name, root, _OPAQUE, seen)
+        return found
+
+    def _roots(self) -> Iterator[tuple[str, Any]]:
+        for key, prefix in (("data", "the data's"), ("validation", "the validation data's")):
+            data = self._given.get(key)
+            parts = vars(data) if isinstance(data, Data) else {"dataset": data}
+            for part in ("dataset", "collate_fn", "order"):
+                yield f"{prefix} {part}", parts.get(part)
+        names = [type(callback).__name__ for callback in self._own_callbacks()]
+        for index, (name, callback) in enumerate(zip(names, self._own_callbacks(), strict=True)):
+            twins = names[:index].count(name)
+            yield f"the callback {name}" + (f"#{twins + 1}" if twins else ""), callback
+        for name, loss_fn in by_name(self._given["loss_fn"]).items():
+            yield section("loss_fn", name), loss_fn

@@ -1,0 +1,54 @@
+"""What a check found."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first thing that two runs of a job disagree on."""
+
+    run: str
+    """Which run left the straight one: "repeated" or "restarted"."""
+    step: int
+    """Steps count from 1, so 0 is the state before training."""
+    kind: str
+    """One of "batch", "loss", "gradient", "optimizer setting", "model tensor", "optimizer state",
+    "saved state", "validation batch", "logged value" and "scheduler"."""
+    name: str
+    expected: str
+    """In the straight run: a number, or a tensor's dtype, shape and hash."""
+    found: str
+    cause: str
+    """The likely cause, and its remedy."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """Print it for the whole story."""
+
+    steps: int
+    restart_step: int
+    difference: Difference | None
+    notes: tuple[str, ...] = ()
+    """The job's warnings, what was left out, and what may matter later in the run."""
+
+    @property
+    def ok(self) -> bool:
+        return self.difference is None
+
+    def __str__(self) -> str:
+        restart = f"a restart after step {self.restart_step}"
+        if (found := self.difference) is None:
+            lines = [f"Passed: {self.steps} steps gave the same bits twice, and with {restart}."]
+        else:
+            when = f"at step {found.step}" if found.step else "before the first step"
+            lines = [
+                "Failed: two straight runs of the job differ."
+                if found.run == "repeated"
+                else f"Failed: the job repeats, but {restart} changes it.",
+                f"First difference: {when}, the {found.kind} {found.name}",
+                f"  straight   {found.expected}",
+                f"  {found.run:9}  {found.found}",
+                f"Likely cause: {found.cause}",
+            ]
+        return "\n".join([*lines, *(f"Note: {note}" for note in self.notes)])
