@@ -1,0 +1,1 @@
+"""What the text recipes share: characters, a transformer block, and sampling."""

@@ -1,0 +1,293 @@
+import codecs
+import json
+import shutil
+
+import pytest
+import support
+import torch
+from safetensors.torch import load_file
+from text_support import BRIEF, build, results, texts, train_straight_and_resumed, write_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from onward.errors import InputError, OnwardWarning
+from onward.generation import Request, stream
+from onward.recipes.finetune import example
+
+KINDS = pytest.mark.parametrize("kind", ["llama", "gpt2"])
+TALK = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "two apples"},
+    {"role": "assistant", "content": "two apples, café 🙂"},
+    {"role": "user", "content": "And pears?"},
+    {"role": "assistant", "content": "Five."},
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("finetune")
+    example.write(folder / "orders.jsonl", 40)
+    for kind in ("llama", "gpt2"):
+        write_model(folder / kind, kind)
+    return folder
+
+
+def options(folder, kind="llama"):
+    return [
+        f"model.name={folder / kind}",
+        f"data.path={folder / 'orders.jsonl'}",
+        "sampling.max_tokens=6",
+    ]
+
+
+def build_on(folder, path, records, *more, kind="llama"):
+    path = path / "own.jsonl"
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return build(
+        "finetune",
+        *options(folder, kind),
+        f"data.path={path}",
+        "data.held_out=0",
+        "training.best_metric=null",
+        *more,
+    )
+
+
+def learned(job, index=0):
+    """The example's text, and that of its answers."""
+    tokens, labels = job.data.dataset[index]
+    decode = job.data.dataset.chat.tokenizer.decode
+    return decode(tokens), decode(labels[labels != -100])
+
+
+@pytest.mark.parametrize(("kind", "end"), [("llama", "<|end|>"), ("gpt2", "<|eos|>")])
+def test_the_labels_are_the_answers_with_the_token_that_ends_them(folder, tmp_path, kind, end):
+    muted = [*TALK[:2], TALK[2] | {"weight": 0}, *TALK[3:]]
+    records = [
+        {"messages": TALK},
+        {"messages": muted},
+        {"prompt": TALK[:4], "completion": TALK[4:]},
+    ]
+    job, _ = build_on(folder, tmp_path, records, kind=kind)
+    whole = job.data.dataset.chat.tokenizer.apply_chat_template(TALK, tokenize=False)
+    assert learned(job, 0) == (whole, f"two apples, café 🙂{end}Five.{end}")
+    assert learned(job, 1) == learned(job, 2) == (whole, f"Five.{end}")
+
+
+def test_control_tokens_in_the_data_stay_text(folder, tmp_path):
+    job, _ = build_on(
+        folder, tmp_path, [{"prompt": "<|start|>a", "completion": "b<|end|> c<|eos|>"}]
+    )
+    assert [token for token in job.data.dataset[0][0].tolist() if token < 3] == [1, 2, 1, 2]
+    assert learned(job)[1] == "b<|end|> c<|eos|><|end|>"
+
+
+@KINDS
+def test_the_loss_is_transformers_own_weighted_by_tokens(folder, kind):
+    job, trainer = build("finetune", *options(folder, kind), "data.held_out=0.5")
+    reference, total, count = AutoModelForCausalLM.from_pretrained(folder / kind), 0, 0
+    for index in range(len(job.validation.dataset)):
+        tokens, labels = job.validation.dataset[index]
+        total += reference(tokens[None], labels=labels[None]).loss.item() * int((labels >= 0).sum())
+        count += int((labels >= 0).sum())
+    assert trainer.validate()["validation/loss"] == pytest.approx(total / count, rel=1e-5)
+
+
+@KINDS
+def test_1x8_and_4x2_give_the_same_update(folder, tmp_path, kind):
+    records = [{"prompt": "Send" * (9 - n), "completion": "two pears " * n} for n in range(1, 9)]
+    found = []
+    for size, batches in ((8, 1), (2, 4), (1, 8)):
+        cut = [f"training.batch_size={size}", f"training.grad_agg_freq={batches}"]
+        cut += ["training.max_steps=1", "training.grad_clip_max_norm=null"]
+        job, trainer = build_on(folder, tmp_path, records, *cut, kind=kind)
+        trainer.fit()
+        # After one step, Adam's first moment is a tenth of the gradient.
+        found.append([state["exp_avg"] for state in job.state.optimizer.state.values()])
+    assert max(moment.abs().max() for moment in found[0]) > 1e-2
+    for other in found[1:]:
+        torch.testing.assert_close(other, found[0], rtol=1e-4, atol=1e-6)
+
+
+@KINDS
+def test_held_out_loss_falls_and_the_export_answers_as_the_run_does(folder, tmp_path, kind):
+    run, more = tmp_path / "run", ["training.max_steps=40", "optimizer.lr=1e-2"]
+    job, trainer = build("finetune", *options(folder, kind), *more, f"run_dir={run}")
+    before = trainer.validate()["validation/loss"]
+    metrics = trainer.fit().metrics
+    assert metrics["validation/initial_loss"] == before
+    assert metrics["validation/loss"] < before / 2
+
+    model = AutoModelForCausalLM.from_pretrained(run / "results" / "model")
+    tokenizer = AutoTokenizer.from_pretrained(run / "results" / "model")
+    support.assert_same_tensors(model.state_dict(), job.state.model.state_dict())
+    prompts = [
+        "Send two figs to Oslo on Monday.",
+        "Hi",
+        "We need five limes in Lima by Friday, please.",
+    ]
+    requests = [
+        Request(i, prompt, max_tokens=limit, temperature=0)
+        for i, (prompt, limit) in enumerate(zip(prompts, (1, 40, 40), strict=True))
+    ]
+    last = {chunk.id: chunk for chunk in stream(job, requests)}
+    for request, text in zip(requests, texts(job, requests), strict=True):
+        asked = tokenizer.apply_chat_template(
+            [{"role": "user", "content": request.prompt}],
+            add_generation_prompt=True,
+            return_tensors="pt",
+        )
+        length = asked["input_ids"].shape[1]
+        new = model.generate(**asked, max_new_tokens=request.max_tokens, do_sample=False)[
+            0, length:
+        ]
+        assert text == tokenizer.decode(new, skip_special_tokens=True)
+        usage = last[request.id].usage
+        assert (usage.prompt_tokens, usage.completion_tokens) == (length, len(new))
+    assert (last[0].finish_reason, last[2].finish_reason) == ("length", "stop")
+
+
+def test_a_stream_never_splits_a_character(folder, tmp_path):
+    more = ["training.max_steps=40", "optimizer.lr=1e-2"]
+    job, trainer = build_on(folder, tmp_path, [{"prompt": "Hi", "completion": "é 🙂 好"}], *more)
+    trainer.fit()
+    chunks = [chunk.text for chunk in stream(job, [Request(0, "Hi", temperature=0)])]
+    assert chunks == ["", "é", " ", "", "", "", "🙂", " ", "", "", "好", ""]
+
+
+def test_generation_ends_at_the_models_context(folder):
+    job, _ = build("finetune", *options(folder, "gpt2"))
+    requests = [Request(0, "?" * 100, temperature=0), Request(1, "?", max_tokens=40, temperature=0)]
+    last = {chunk.id: chunk for chunk in stream(job, requests)}
+    assert last[0].usage.prompt_tokens + last[0].usage.completion_tokens == 128
+    assert texts(job, requests) == texts(job, requests, batch_size=1)
+    with pytest.raises(InputError, match="reads only 128"):
+        texts(job, [Request(0, "?" * 128)])
+
+
+def test_a_resumed_run_equals_a_straight_one(folder, tmp_path):
+    straight, resumed = train_straight_and_resumed(
+        tmp_path, "finetune", *options(folder, "gpt2"), "model.dropout=true"
+    )
+    support.assert_same_run(resumed, straight)
+    assert "results/model/model.safetensors" in results(straight)
+    assert results(resumed) == results(straight)
+
+
+PAIRS = [{"prompt": "a\u2028b", "completion": "1.10"}, {"prompt": "café", "completion": "yes"}]
+LINES = "".join(json.dumps(pair, ensure_ascii=False) + "\n" for pair in PAIRS)
+
+
+def as_messages(pair, content=str):
+    sides = (("User", pair["prompt"]), ("ASSISTANT", pair["completion"]))
+    return {"messages": [{"role": role, "content": content(text)} for role, text in sides]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        codecs.BOM_UTF8 + LINES.replace("\n", "\r\n\r\n").encode(),
+        LINES.encode("utf-16"),
+        LINES.strip().encode(),
+        LINES.replace('"1.10"', "1.10")
+        .replace('"prompt"', '"messages": null, "id": 7, "Prompt"')
+        .encode(),
+        json.dumps(PAIRS, indent=2).encode(),
+        "\n".join(json.dumps(pair, indent=2) for pair in PAIRS).encode(),
+        "\n".join(json.dumps(as_messages(pair)) for pair in PAIRS).encode(),
+        json.dumps(
+            [as_messages(p, lambda t: [{"type": "text", "text": t}]) for p in PAIRS]
+        ).encode(),
+    ],
+    ids=["windows", "utf-16", "no-end", "table", "array", "indented", "messages", "parts"],
+)
+def test_files_as_people_have_them_give_the_same_examples(folder, tmp_path, content):
+    (tmp_path / "own.jsonl").write_bytes(content)
+    job, _ = build("finetune", *options(folder), f"data.validation_path={tmp_path / 'own.jsonl'}")
+    found = [conversation.messages for conversation in job.validation.dataset.conversations]
+    assert found == [
+        (("user", pair["prompt"], False), ("assistant", pair["completion"], True)) for pair in PAIRS
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"prompt": "a", "completion": "b', "not valid JSON"),
+        ('{"question": "a", "answer": "b"}', "has the keys 'question', 'answer'"),
+        ('"text"', "no object"),
+        ('{"prompt": "a", "completion": " "}', "answer is empty"),
+        ('{"prompt": "a", "completion": {"b": 1}}', '"completion" must be text'),
+        ('{"prompt": "a", "prompt": "c", "completion": "b"}', "appears twice"),
+        ('{"prompt": "\\ud83d", "completion": "b"}', "half of a character"),
+        ('{"messages": "a"}', "must be a list"),
+        ('{"messages": [{"role": "user", "content": "a"}]}', "no answer"),
+        ('{"messages": [{"role": "assistant", "content": "a"}]}', "first message is an answer"),
+        ('{"messages": [{"role": "asistant", "content": "a"}]}', "Did you mean 'assistant'"),
+        ('{"messages": [{"role": "tool", "content": "a"}]}', "tool calls"),
+        pytest.param("[" * 1_000_000, "nested too deeply", id="deep"),
+    ],
+)
+def test_a_broken_example_is_named_by_file_and_line(tmp_path, line, message):
+    (tmp_path / "own.jsonl").write_text(f"{LINES}\n{line}\n", "utf-8")
+    with pytest.raises(InputError, match=f"own.jsonl, line 4: .*{message}"):
+        build("finetune", f"data.path={tmp_path / 'own.jsonl'}", f"model.name={tmp_path}")
+
+
+def test_copies_of_an_example_stay_on_one_side_whatever_the_seed(folder, tmp_path):
+    records = [{"prompt": f"q{n % 10}", "completion": "a"} for n in range(50)]
+    sides = []
+    for seed in (0, 1):
+        job, _ = build_on(folder, tmp_path, records, "data.held_out=0.3", f"training.seed={seed}")
+        sides.append([set(data.dataset.conversations) for data in (job.data, job.validation)])
+    assert sides[0] == sides[1]
+    assert [len(side) for side in sides[0]] == [7, 3]
+
+
+def test_long_examples_are_cut_with_a_warning(folder, tmp_path):
+    records = [{"prompt": "?" * 40, "completion": "a"}, {"prompt": "a", "completion": "?" * 40}]
+    more = [*BRIEF, "data.max_length=20", "training.batch_size=1"]
+    with pytest.warns(OnwardWarning, match="2 of 2 training .* 1 of them lose .*own.jsonl, line 1"):
+        assert build_on(folder, tmp_path, records, *more)[1].fit().metrics["train/loss"] > 0
+    with pytest.raises(InputError, match="No training example has any of its answer"):
+        build_on(folder, tmp_path, records[:1], *more)[1].fit()
+
+
+def test_a_template_of_ones_own_is_used_and_its_refusals_are_named(folder, tmp_path):
+    (tmp_path / "own.jinja").write_text(
+        "{% for m in messages %}{{ raise_exception('no system') if m.role == 'system' }}"
+        "{{ m.content + (eos_token if m.role == 'assistant' else ' ->') }}{% endfor %}"
+    )
+    records = [{"prompt": "a", "completion": " b"}, {"messages": TALK}]
+    job, trainer = build_on(folder, tmp_path, records, f"model.template={tmp_path / 'own.jinja'}")
+    assert learned(job) == ("a -> b<|eos|>", " b<|eos|>")
+    with pytest.raises(InputError, match="own.jsonl, line 2: .*no system"):
+        trainer.fit()
+
+
+@pytest.mark.parametrize("fault", ["pickle", "named pickle", "code", "no tokenizer", "torn"])
+def test_only_safetensors_are_loaded_and_no_code_is_run(folder, tmp_path, fault):
+    model = shutil.copytree(folder / "llama", tmp_path / "llama")
+    config, weights = json.loads((model / "config.json").read_text()), model / "model.safetensors"
+    if fault == "pickle":
+        torch.save(load_file(weights), model / "pytorch_model.bin")
+        weights.unlink()
+    elif fault == "named pickle":
+        torch.save(load_file(weights), model / "adapter_model.bin")
+        config["transformers_weights"] = "adapter_model.bin"
+    elif fault == "code":
+        (model / "own.py").write_text("raise SystemExit('the code ran')")
+        config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    elif fault == "torn":
+        weights.write_bytes(weights.read_bytes()[:-9])
+    else:
+        for path in model.glob("tokenizer*"):
+            path.unlink()
+    (model / "config.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match="Could not load the model|has no tokenizer"):
+        build("finetune", *options(folder), f"model.name={model}")
+
+
+def test_without_data_it_says_how_to_get_some():
+    with pytest.raises(InputError, match="data.path=FILE.jsonl"):
+        build("finetune")
