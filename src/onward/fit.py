@@ -43,7 +43,7 @@ class Fit:
     ) -> None:
         self.run, self.hooks, self.world = run, hooks, batching.world
         self.feed = open_feed(data, batching)
-        self.position: Any = self.feed.first_position()
+        self.position: Any = None
         self.progress = Progress(asdict(stop))
         self.keeper = None if run.run_dir is None else Keeper(run.run_dir, run, self.world)
         speaks = run.rank == 0
@@ -94,13 +94,15 @@ class Fit:
 
     def _start(self, losses: list[Loss], checkpoint: Checkpoint | None, init_from: Any) -> None:
         run, state = self.run, self.run.state
-        fresh, self.resumed = state.step == 0, checkpoint is not None
+        step_before, self.resumed = state.step, checkpoint is not None
+        fresh = step_before == 0
         if checkpoint is not None:
             state.step = checkpoint.manifest.step
             saved = checkpoint.read("run")
             self.progress = Progress.resumed(saved["progress"], self.journal.criterion.conf)
             run.epoch, run.ends_epoch = self.progress.epoch, self.progress.ends_epoch
         else:
+            self.position = self.feed.first_position()
             if init_from is not None and fresh:
                 state.record.set(load_weights(state.model, init_from))
             if self.world.size > 1:
@@ -117,6 +119,7 @@ class Fit:
         self.hooks.call("on_fit_start")
         self.stepper = Stepper(run, losses, self.world, self.feed.indices, fresh=fresh)
         if checkpoint is not None:
+            state.step = step_before  # as it must stay if the checkpoint is refused
             self._restore(checkpoint, saved)
         elif state.average is not None:
             state.average.start()

@@ -1,9 +1,10 @@
 """Job: what a recipe builds, and `onward train` runs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from onward.generation import Generate
 from onward.hooks import Callback
 from onward.loss import LossFn
 from onward.state import TrainState
@@ -19,5 +20,5 @@ class Job:
     _: KW_ONLY
     validation: Any = None
     callbacks: Sequence[Callback] = ()
-    generate: Callable[..., Iterable[Any]] | None = None
-    """For `onward generate`, if the model writes text."""
+    generate: Generate | None = None
+    """For `onward generate`: takes a batch of Requests and yields Chunks. See onward.generation."""

@@ -81,6 +81,7 @@ class Keeper:
         def prepare() -> None:
             earlier = folder.attempts()
             attempt = Attempt(run.step, run.step, run.max_steps, run.world_size, str(run.device))
+            attempt.log_reached = next((line["step"] for line, _ in folder.records_backwards()), 0)
             if not resumed:
                 attempt.initial_weights = digest([local(p) for p in run.state.model.parameters()])
                 _warn_about_starting_again(folder, earlier, attempt)

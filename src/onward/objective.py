@@ -69,6 +69,7 @@ class Objective:
         """`turn` is this objective's place among several, or None if it is the only one."""
         self.loss, self.schedule, self.optimizer = loss, schedule, schedule.optimizer
         self._conf, self._ranks, self._device, self._turn = conf, world.size, device, turn
+        self._rank = world.rank
         self._closure = needs_closure(self.optimizer)
         self._replicas = Replicas() if world.size > 1 else None
         self._sharded = any(map(is_sharded, self._weights()))
@@ -185,7 +186,7 @@ class Objective:
             if limit is not None and finite:
                 factor = (limit / (norm + 1e-6)).clamp(max=1.0)
                 gradients.multiply(found, factor if self._asynchronous else factor.item())
-                if self._conf.monitor_grad_clip:
+                if self._conf.monitor_grad_clip and self._rank == 0:  # once, not once a rank
                     outcome.means.add(self.loss.prefix + "grad_norm", as_scalar(norm, "norm"), 1)
         if not unread and not (finite and math.isfinite(outcome.total)):
             # A NaN loss isn't of the kind that a smaller scale could mend.

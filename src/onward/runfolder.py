@@ -43,6 +43,8 @@ class Attempt:
     seconds: dict[str, float] = field(default_factory=dict)
     """Time spent on "steps", waiting for "data", on "validation" and on "saving"."""
     initial_weights: str | None = None
+    log_reached: int = 0
+    """The last step in the log when this attempt began, before the rewind."""
 
 
 class RunFolder:
@@ -90,7 +92,7 @@ class RunFolder:
         if not self._lock.exists():
             return False
         try:
-            with FileLock(self._lock, timeout=0):
+            with FileLock(self._lock, timeout=0.1):  # another caller may hold it for an instant
                 return False
         except Timeout:
             return True

@@ -104,6 +104,7 @@ class Trainer:
             Interrupts(self.conf, job_start, several_ranks=run.world_size > 1) as interrupts,
             fit.running(losses, self._init_from, config),
         ):
+            fit.display.is_leaving = lambda: bool(interrupts.signal)
             evaluator = Evaluator(losses, batching, run, hooks)
             reason = _Loop(fit, evaluator, self._validation, interrupts).train()
         best = fit.journal.best

@@ -29,6 +29,9 @@ class StreamFeed:
         self._iterator: Iterator[Any] | None = None
         self._restored = False
         self._spare: list[Any] = []
+        if self._stateful and hasattr(self._stream, "restart_on_stop_iteration"):
+            # When torchdata's Loader restarts itself, it goes on reporting its old state.
+            self._stream.restart_on_stop_iteration = False
         if batching.training and batching.workers:
             warn(
                 "A stream is read in the main process, whatever num_workers is: with workers its "

@@ -37,6 +37,10 @@ class InferStats(Metric):
 
     def update(self, output: Any) -> None:
         self.runtime = time.perf_counter() - self._started
+        if hasattr(output, "type") and not hasattr(output, "id"):  # an event of the Responses API
+            if not hasattr(output, "response"):
+                return
+            output = output.response
         usage = getattr(output, "usage", None)
         if usage is None and output.id in (None, ""):  # Some servers open a stream with these.
             return

@@ -1,0 +1,43 @@
+import argparse
+import importlib
+import os
+import subprocess
+import sys
+
+BENCHMARKS = {
+    "mlp": "loops",
+    "python_dataset": "loops",
+    "transformer": "loops",
+    "long_run": "loops",
+    "save": "saving",
+    "save_memory": "saving",
+    "first_batch": "startup",
+    "imports": "startup",
+    "replicas": "ranks",
+    "shard_memory": "ranks",
+    "kills": "kills",
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument("--device", default="cpu", help="such as cuda")
+    parser.add_argument("--rounds", type=int, default=9, help="turns that each contender gets")
+    parser.add_argument("--gigabytes", type=float, default=0.4, help="the state in save_memory")
+    options = parser.parse_args()
+    if unknown := set(options.names) - BENCHMARKS.keys():
+        parser.error(f"there is no benchmark {unknown.pop()!r}")
+    if len(options.names) == 1:
+        (name,) = options.names
+        print(f"## {name}", flush=True)
+        getattr(importlib.import_module(f"benchmarks.{BENCHMARKS[name]}"), name)(options)
+        return
+    flags = [f"--{key}={value}" for key, value in vars(options).items() if key != "names"]
+    for name in options.names or BENCHMARKS:  # each in a fresh process, with a fresh heap
+        subprocess.run([sys.executable, "-m", "benchmarks", name, *flags], check=True)
+
+
+if __name__ == "__main__":
+    os.environ["DO_NOT_TRACK"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    main()
