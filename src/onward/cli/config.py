@@ -15,13 +15,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from onward import recipes
 from onward.cli.overrides import for_hydra, whole_if_possible
+from onward.cli.yamlfile import MAX_YAML_BYTES, read_yaml
 from onward.conf import as_stop_conf, as_training_conf, register_training_configs
 from onward.errors import InputError, suggest
 from onward.runfolder import RunFolder
 from onward.text import read_text
 
-MAX_YAML_BYTES = 2**20
-MAX_YAML_NODES = 20_000
+__all__ = ["MAX_YAML_BYTES", "PARTS", "as_text", "compose"]
 
 PARTS = ("model", "optimizer", "scheduler", "loss", "data", "validation", "ema_decay")
 """The sections of a job that has no `build` function."""
@@ -32,8 +32,8 @@ _EVERY_JOB: dict[str, Any] = {
     "code_dir": None,
     "compile": False,
     "shard": False,
-    "callbacks": [],
-    "loggers": [],
+    "callbacks": None,  # A list here would keep a file from making it a mapping.
+    "loggers": None,
 }
 _GROUPS = {"training": "default_training", "stop_criterion": "default_stop_criterion"}
 
@@ -41,25 +41,26 @@ _GROUPS = {"training": "default_training", "stop_criterion": "default_stop_crite
 def compose(recipe: str, overrides: Sequence[str] = ()) -> DictConfig:
     """The config of a bundled recipe, a YAML file, or a run folder or its `config.yaml`."""
     path = _locate(recipe)
-    job = _read_yaml(path)
+    job = read_yaml(path)
     base = {**_EVERY_JOB, "run_dir": as_text(f"runs/{path.stem}")}
     if recipe not in recipes.bundled():
         base["code_dir"] = as_text(str(path.parent))
     if path.name == "config.yaml" and RunFolder(path.parent).exists():
         _adopt_run(job, path)
-    if not job.get("build"):
-        base |= dict.fromkeys(PARTS)
     try:
-        config = _compose(path, base, job, overrides)
+        whole = _prepare(path, job, ())
+        if not whole.get("build"):
+            base |= dict.fromkeys(PARTS)
+        config = _compose(path, base, job, whole, overrides)
         OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-        _check_sections(config, [*base, *_GROUPS], [str(job), *overrides])
+        _check_sections(config, [*base, *_GROUPS], [str(whole), *overrides])
         _check_common_keys(config)
         as_training_conf(config.training)
         as_stop_conf(config.stop_criterion)
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise InputError(f"{path.name}: {_explain(error)}") from None
     except RecursionError:
-        raise InputError(f"{path.name} is nested too deeply, or includes itself.") from None
+        raise InputError(f"{path.name} is nested too deeply.") from None
     return config
 
 
@@ -100,66 +101,66 @@ def _adopt_run(job: dict[str, Any], path: Path) -> None:
                 del training[key]  # It was saved as a number, but it follows.
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
-    text = read_text(path, max_bytes=MAX_YAML_BYTES)
-    try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
-        if not isinstance(root, yaml.MappingNode):
-            raise InputError(f"{path} must hold sections such as `model:` and `training:`.")
-        _check_size(root, path)
-        # OmegaConf's reader, unlike PyYAML's, takes 1e-3 for a number.
-        job: Any = OmegaConf.to_container(OmegaConf.create(text))
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{path}{line}: this is not valid YAML: {error.problem}.") from None
-    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
-    return dict(job)
+def _prepare(path: Path, job: dict[str, Any], including: tuple[Path, ...]) -> dict[str, Any]:
+    """Make `job` ready for Hydra, along with the files beside it that its `defaults` name.
+
+    Returns them all laid over each other, to tell what kind of job it is before Hydra is asked.
+    """
+    if path in including:
+        raise InputError(f"{path} includes itself through `defaults:`.")
+    own = job.pop("defaults", None) or []
+    if not isinstance(own, list) or not all(isinstance(entry, str | dict) for entry in own):
+        raise InputError(f"{path}: `defaults:` must be a list such as [base], not {own!r}.")
+    for group in _GROUPS:
+        if (section := job.pop(group, None)) is not None:
+            if not isinstance(section, dict):
+                raise InputError(f"{path}: `{group}:` must hold keys and values, not {section!r}.")
+            job[group] = _with_whole_numbers(section)
+    whole: dict[str, Any] = {}
+    chosen = [entry for entry in own if isinstance(entry, dict)]
+    for index, entry in enumerate(own):
+        file = path.parent / f"{str(entry).removesuffix('.yaml')}.yaml"
+        if file.parent == path.parent and file.is_file() and not _names_its_package(file):
+            included = read_yaml(file)
+            layer = _prepare(file, included, (*including, path))
+            whole, chosen = _overlaid(whole, layer), chosen + layer["defaults"]
+            own[index] = f"onward_included_{file.stem}"
+            ConfigStore.instance().store(own[index], included)
+    job["defaults"] = own if "_self_" in own else [*own, "_self_"]
+    return _overlaid(whole, job) | {"defaults": chosen}
 
 
-def _check_size(root: yaml.Node, path: Path) -> None:
-    """Aliases can make a few lines stand for billions of values."""
-    pending = [root]
-    for _ in range(MAX_YAML_NODES):
-        if not pending:
-            return
-        node = pending.pop()
-        if isinstance(node, yaml.MappingNode):
-            pending += [value for _, value in node.value]
-        elif isinstance(node, yaml.SequenceNode):
-            pending += node.value
-    raise InputError(f"{path} has more than {MAX_YAML_NODES:,} values, which is the limit.")
+def _names_its_package(file: Path) -> bool:
+    """Only Hydra's own reader heeds that comment."""
+    return "@package" in read_text(file, max_bytes=MAX_YAML_BYTES)
+
+
+def _overlaid(below: Any, above: Any) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: _overlaid(below.get(key), value) for key, value in above.items()}
 
 
 def _compose(
-    path: Path, base: dict[str, Any], job: dict[str, Any], overrides: Sequence[str]
+    path: Path,
+    base: dict[str, Any],
+    job: dict[str, Any],
+    whole: dict[str, Any],
+    overrides: Sequence[str],
 ) -> DictConfig:
-    own = job.pop("defaults", None) or []
-    if not isinstance(own, list) or not all(isinstance(entry, str | dict) for entry in own):
-        raise InputError(
-            f"{path}: `defaults:` must be a list, such as [base, _self_], not {own!r}."
-        )
-    chosen = {group for entry in own if isinstance(entry, dict) for group in entry}
+    chosen = {group for entry in whole["defaults"] for group in entry}
     groups = {group: name for group, name in _GROUPS.items() if group not in chosen}
-    for group in _GROUPS:
-        if job.get(group) is None:
-            job.pop(group, None)
-        elif not isinstance(job[group], dict):
-            raise InputError(f"{path}: `{group}:` must hold keys and values, not {job[group]!r}.")
-        else:
-            job[group] = _with_whole_numbers(job[group])
-    if "training" in groups and "test_function" in job.get("training", {}):
+    if "training" in groups and "test_function" in whole.get("training", {}):
         groups["training"] = "variational_training"
-    defaults = ["onward_base", *({group: name} for group, name in groups.items()), *own]
-    defaults += [] if "_self_" in own else ["_self_"]
+    defaults = ["onward_base", *({group: name} for group, name in groups.items()), *job["defaults"]]
 
     register_training_configs()
     ConfigStore.instance().store("onward_base", base)
-    ConfigStore.instance().store("onward_job", {"defaults": defaults, **job})
+    ConfigStore.instance().store("onward_job", job | {"defaults": defaults})
     # The compose API, unlike @hydra.main, makes no output folder for each rank.
     with hydra.initialize_config_dir(str(path.parent), version_base="1.3"):
         try:
-            return hydra.compose("onward_job", [for_hydra(o, job, _GROUPS) for o in overrides])
+            return hydra.compose("onward_job", for_hydra(overrides, whole, _GROUPS))
         except HydraException as error:
             if unknown := re.search(r"Could not override '([^']+)'\.\nTo append", str(error)):
                 key, known = unknown[1], _keys(hydra.compose("onward_job"))

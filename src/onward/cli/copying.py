@@ -31,7 +31,9 @@ def copy_recipe(name: str, folder: Path) -> list[Path]:
         files[folder / ("" if beside else package) / source.relative_to(_HOME)] = content
     files[folder / package / "__init__.py"] = f'"""The code of {name}.yaml."""\n'.encode()
 
-    if taken := [path for path in files if path.exists() or path.is_symlink()]:
+    taken = [path for path in files if path.exists() or path.is_symlink()]
+    taken += [path for path in (folder, folder / package) if path.is_file()]
+    if taken:
         raise InputError(
             f"Nothing was copied, as it would replace {some(taken, 3)}. Choose another folder."
         )

@@ -1,7 +1,7 @@
 """From `key=value` as people type it to Hydra's override grammar."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from onward.errors import InputError
@@ -13,8 +13,21 @@ _SCIENTIFIC = re.compile(r"\d+(\.\d*)?[eE]\+?\d{1,2}")
 _NUMBER = re.compile(r"[+-]?((\d[\d_]*\.?[\d_]*|\.\d+)(e[+-]?\d+)?|inf|nan)|null", re.IGNORECASE)
 
 
-def for_hydra(override: str, job: Mapping[str, Any], groups: Mapping[str, str]) -> str:
+def for_hydra(
+    overrides: Iterable[str], job: Mapping[str, Any], groups: Collection[str]
+) -> list[str]:
     """`job` is what the file says, and `groups` are the sections that have a schema."""
+    translated = []
+    for override in overrides:
+        override = _translate(override, job, groups)
+        key, _, value = override.partition("=")
+        # Hydra would try to merge the list into the mapping.
+        replaces = value.startswith("[") and isinstance(_lookup(job, key), Mapping)
+        translated += [f"~{key}", f"+{override}"] if replaces else [override]
+    return translated
+
+
+def _translate(override: str, job: Mapping[str, Any], groups: Collection[str]) -> str:
     form = _FORM.fullmatch(override)
     if form is None or (form[3] is None and form[1] != "~"):
         raise InputError(f"An override is written key=value, not {override!r}.")

@@ -1,0 +1,87 @@
+"""Processes that start at once: forks of one that has imported torch, but none of a user's code.
+
+They share the seed of `hash()`, so whatever depends on that needs a real process.
+"""
+
+import atexit
+import functools
+import gc
+import json
+import os
+import runpy
+import subprocess
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+
+@functools.cache
+def _server():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    server = subprocess.Popen([sys.executable, "-P", __file__], **pipes)
+    atexit.register(server.communicate)
+    return server
+
+
+def call(command, *, stdout, env=None, cwd=None, **_):
+    """Like `subprocess.call` for `python [-P] -m MODULE ...` or `python SCRIPT ...`."""
+    words = [str(word) for word in command[1:] if word != "-P"]
+    request = [words, str(cwd or Path.cwd()), dict(env or os.environ), stdout.name]
+    print(json.dumps(request), file=_server().stdin, flush=True)
+    return int(_server().stdout.readline())
+
+
+def python(*arguments, code=0, **options):
+    """Run to the end, and return what was printed."""
+    with tempfile.NamedTemporaryFile("r") as output:
+        ended_with = call([sys.executable, *arguments], stdout=output, **options)
+        printed = output.read()
+    assert ended_with == code, printed
+    return printed
+
+
+def onward(*arguments, **options):
+    return python("-m", "onward", *arguments, **options)
+
+
+def _become(words, cwd, env, output):
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(env)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    file = os.open(output, os.O_WRONLY | os.O_APPEND)
+    os.dup2(file, 1)
+    os.dup2(file, 2)
+    sys.modules["torch"].seed()
+    sys.modules["numpy"].random.seed()
+    try:
+        if words[0] == "-m":
+            sys.argv = words[1:]
+            runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = words
+            sys.path.insert(0, str(Path(words[0]).resolve().parent))
+            runpy.run_path(str(Path(words[0]).resolve()), run_name="__main__")
+    except SystemExit as leaving:
+        return leaving.code or 0
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    import hydra  # noqa: F401
+    import sklearn.datasets  # noqa: F401
+    import torch._dynamo  # noqa: F401  (any optimizer imports it)
+    import typer  # noqa: F401
+
+    gc.freeze()
+    for line in sys.stdin:
+        if (child := os.fork()) == 0:
+            code = _become(*json.loads(line))
+            sys.stdout.flush()
+            sys.stderr.flush()
+            os._exit(code)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
