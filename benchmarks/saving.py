@@ -46,7 +46,7 @@ class Timeline(Callback):
 
 
 def cost_of_saves(state, device, save=None, **options):
-    """The second save's pause, and how much longer its stretch of steps takes than the quiet one."""
+    """The second save's pause, and how much longer its stretch of steps takes than a quiet one."""
     n, timeline, state.step = STEPS_A_SAVE, Timeline(save), 2 * STEPS_A_SAVE - 1
     conf = TrainingConf(max_steps=5 * n, batch_size=4, save_network_freq=2 * n, device=device)
     Trainer(state, loss_fn, torch.randn(4, 1024), conf, callbacks=[timeline], **options).fit()

@@ -385,3 +385,10 @@ def test_a_misspelt_hook_warns():
 
     with pytest.warns(OnwardWarning, match="on_step_ended.*'on_step_end'"):
         toy.job(callbacks=[Misspelt()])
+
+
+@pytest.mark.parametrize("length", [{"max_steps": 2}, {"max_epochs": 2}])
+def test_fitting_a_finished_state_again_does_nothing(length):
+    trainer = toy.dial(torch.ones(1), **length)
+    assert trainer.fit().reason == trainer.fit().reason == next(iter(length))
+    assert trainer.state.model.weight == -2

@@ -88,7 +88,13 @@ def warm_then_steps(optimizer):
     return lr_scheduler.SequentialLR(optimizer, parts, [3])
 
 
+def channels_last():
+    convolution = nn.Conv2d(2, 4, (2, 1)).to(memory_format=torch.channels_last)
+    return nn.Sequential(nn.Unflatten(1, (2, 2, 1)), convolution, nn.Flatten(), toy.net())
+
+
 KINDS = {
+    "fused": partial(toy.job, model=channels_last, optimizer=partial(torch.optim.Adam, fused=True)),
     "lbfgs": partial(toy.job, optimizer=partial(torch.optim.LBFGS, lr=0.05, max_iter=3)),
     "nadam64": partial(toy.job, optimizer=torch.optim.NAdam, **in_dtype(torch.float64)),
     "bfloat16": partial(toy.job, **in_dtype(torch.bfloat16)),

@@ -139,3 +139,15 @@ def test_handlers_are_restored():
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     finally:
         signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_process_that_a_callback_forks_can_still_be_terminated():
+    def fork_and_terminate(run):
+        started = FORK.Semaphore(0)
+        child = FORK.Process(target=lambda: (started.release(), time.sleep(60)))
+        child.start()
+        started.acquire()
+        child.terminate()
+        assert exit_code(child) == -signal.SIGTERM
+
+    assert toy.job(callbacks=[toy.At(2, fork_and_terminate)]).fit().step == 18

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from onward.errors import InputError
+from onward.interrupts import die_with_parent
 
 _SLOT_BYTES = 4096
 _side_groups: dict[str, tuple[Any, Any]] = {}
@@ -32,6 +33,8 @@ def join(device: torch.device) -> None:
             f"RANK and WORLD_SIZE are set, but {' and '.join(missing)} not. "
             "Launch with torchrun, or unset them to train in one process."
         )
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's ranks are outside its process group.
+        die_with_parent()
     store, rank, size = next(rendezvous("env://"))
     # torchrun keeps one store across restarts, with the addresses of the dead ranks still in it.
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

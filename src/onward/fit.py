@@ -63,7 +63,7 @@ class Fit:
 
     @property
     def reason(self) -> str | None:
-        return self.progress.reason(self.run.step, self.run.conf)
+        return self.progress.reason(self.run.step, self.run.max_steps, self.run.conf.max_epochs)
 
     @contextmanager
     def running(

@@ -1,6 +1,7 @@
 """Signals and the clock: the reasons to save and leave before the run is over."""
 
 import math
+import os
 import signal
 import threading
 import time
@@ -14,11 +15,23 @@ SIGNALS = tuple(
 )
 
 
+def die_with_parent() -> None:
+    """End this process when its parent is gone, so that a kill leaves no part of a job running."""
+
+    def watch(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
+
+
 class Interrupts:
     """While this is entered, a signal only takes note, and the loop acts on it between steps."""
 
     def __init__(self, conf: TrainingConf, job_start: float, *, several_ranks: bool) -> None:
         self.signal = 0
+        self._process = os.getpid()
         self._several_ranks = several_ranks
         self._first_ctrl_c: float | None = None
         self._handlers: dict[int, Any] = {}
@@ -37,7 +50,10 @@ class Interrupts:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        if number == signal.SIGINT:
+        if os.getpid() != self._process:  # A child that the user forked must still be able to end.
+            self.__exit__()
+            signal.raise_signal(number)
+        elif number == signal.SIGINT:
             now = time.monotonic()
             if self._first_ctrl_c is None:
                 self._first_ctrl_c = now

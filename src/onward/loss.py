@@ -13,7 +13,7 @@ from onward.scalars import Means, Scalar, as_scalar
 
 LossFn = Callable[[Any, Any], Any]
 
-_NOT_LOGGED = ("loss", "weight", "outputs", "num_images", "num_videos")
+_RESERVED = ("loss", "weight", "outputs", "num_images", "num_videos")
 
 
 def match_losses(loss_fn: Any, optimizers: Mapping[str, Any]) -> dict[str, LossFn]:
@@ -54,6 +54,7 @@ class Loss:
     ) -> None:
         self.name, self._function, self._model = name, function, model
         self.prefix = f"{name}/" if name else ""
+        self._key = f"{self.prefix}loss"
         self._autocast = (device.type, getattr(torch, conf.amp_dtype)) if conf.amp else None
 
     def call(self, batch: Any) -> Any:
@@ -67,10 +68,9 @@ class Loss:
         result = self.call(batch)
         if isinstance(result, torch.Tensor):
             output = Output(result, as_scalar(result, "The loss"), examples)
-        else:
-            output = self._read(result, examples, means)
-        means.add(self.prefix + "loss", output.value, output.weight)
-        return output
+            means.add(self._key, output.value, examples)
+            return output
+        return self._read(result, examples, means)
 
     def _read(self, result: Any, examples: int, means: Means) -> Output:
         if not isinstance(result, Mapping) or "loss" not in result:
@@ -87,10 +87,11 @@ class Loss:
         weight = as_scalar(result.get("weight", examples), 'The "weight" from loss_fn')
         if not isinstance(weight, torch.Tensor) and not 0 <= weight < float("inf"):
             raise InputError(f'The "weight" from loss_fn must be 0 or more, not {weight}.')
-        for key, value in result.items():
-            if key not in _NOT_LOGGED:
-                name = f'{key!r} from loss_fn (which is logged; other things go under "outputs")'
-                means.add(f"{self.prefix}{key}", as_scalar(value, name), weight)
-        images, videos = int(result.get("num_images", 0)), int(result.get("num_videos", 0))
         value = as_scalar(loss, "The loss")
+        means.add(self._key, value, weight)
+        for key, other in result.items():
+            if key not in _RESERVED:
+                name = f'{key!r} from loss_fn (which is logged; other things go under "outputs")'
+                means.add(f"{self.prefix}{key}", as_scalar(other, name), weight)
+        images, videos = int(result.get("num_images", 0)), int(result.get("num_videos", 0))
         return Output(loss, value, weight, result.get("outputs"), images, videos)

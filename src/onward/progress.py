@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from onward.conf import StopCriterionConf, TrainingConf
+from onward.conf import StopCriterionConf
 
 
 @dataclass
@@ -19,13 +19,13 @@ class Progress:
     done: list[str] = field(default_factory=list)
     """Which of "summary", "console" and "validation" this step has had."""
 
-    def reason(self, step: int, conf: TrainingConf) -> str | None:
+    def reason(self, step: int, max_steps: int | None, max_epochs: int | None) -> str | None:
         """Why the run is over, if it is."""
         if self.stopped_by is not None:
             return self.stopped_by
-        if conf.max_epochs is not None:
-            return "max_epochs" if self.epoch + self.ends_epoch >= conf.max_epochs else None
-        return "max_steps" if step >= conf.max_steps else None
+        if max_steps is None:  # a stream's epochs
+            return "max_epochs" if self.epoch + self.ends_epoch >= (max_epochs or 0) else None
+        return None if step < max_steps else "max_epochs" if max_epochs else "max_steps"
 
     @classmethod
     def resumed(cls, saved: Mapping[str, Any], stop: StopCriterionConf) -> Self:

@@ -64,7 +64,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Hold the folder. The system drops the lock when the process dies, however it dies."""
-        if not self.exists():
+        if not (self.exists() or self._lock.exists()):
             for path in (self.config, self.log, self.results):
                 if path.is_file() or (path.is_dir() and any(path.iterdir())):
                     raise InputError(

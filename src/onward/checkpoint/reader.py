@@ -91,7 +91,11 @@ class Checkpoint:
         if borrow and not in_shards:
             return parts[0][1]
         device = self._device if node.get("on_device") else _HOST
-        whole = torch.empty(shape, dtype=dtype, device=device)
+        if isinstance(like, torch.Tensor) and list(like.shape) == shape and not like.is_sparse:
+            # Fused optimizers need their state laid out like its parameter, as in channels_last.
+            whole = torch.empty_like(like.detach(), dtype=dtype, device=device)
+        else:
+            whole = torch.empty(shape, dtype=dtype, device=device)
         shards.fill(whole, origin, parts)
         return whole
 

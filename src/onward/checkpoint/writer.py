@@ -89,7 +89,13 @@ class Snapshots:
         for file, tensors in contents.files.items():
             for name, tensor in tensors.items():
                 layout = (tensor.shape, tensor.dtype)
-                tied = (tensor.device, tensor.data_ptr(), tensor.stride(), *layout)
+                tied = (
+                    tensor.device,
+                    tensor.data_ptr(),
+                    tensor.stride(),
+                    tensor.is_conj(),
+                    *layout,
+                )
                 if tied not in copies:
                     buffer = spare.pop((file, name), None)
                     if buffer is None or (buffer.shape, buffer.dtype) != layout:

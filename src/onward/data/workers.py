@@ -2,11 +2,8 @@
 
 import os
 import signal
-import threading
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -15,7 +12,7 @@ from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader
 
 from onward.data.fetch import Fetcher, Ticket
-from onward.interrupts import SIGNALS
+from onward.interrupts import SIGNALS, die_with_parent
 from onward.tree import raw_bytes
 
 # Below this size a tensor crosses faster through the pipe than through shared memory.
@@ -39,20 +36,16 @@ def worker_batches(
         generator=torch.Generator(),  # or it would draw from the global one
     )
     # A worker inherits the blocking, so no signal can end it before it has set them aside.
-    before = _mask(signal.SIG_BLOCK, SIGNALS) if os.name == "posix" else None
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS) if os.name == "posix" else None
     try:
         batches: Any = iter(loader)
     finally:
         if before is not None:
-            _mask(signal.SIG_SETMASK, before)
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
     try:
         yield batches
     finally:
         _end_workers(batches)
-
-
-def _mask(how: int, signals: Iterable[int]) -> set[Any]:
-    return signal.pthread_sigmask(how, signals)
 
 
 def _end_workers(batches: Any) -> None:
@@ -77,15 +70,9 @@ def _start_worker(_: int) -> None:
     for number in SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     if os.name == "posix":
-        _mask(signal.SIG_UNBLOCK, SIGNALS)
-    threading.Thread(target=partial(_die_with, os.getppid()), daemon=True).start()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+    die_with_parent()
     ForkingPickler.register(torch.Tensor, _reduce)
-
-
-def _die_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.2)
-    os._exit(1)
 
 
 def _reduce(tensor: torch.Tensor) -> Any:
