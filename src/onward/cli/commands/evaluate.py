@@ -1,0 +1,45 @@
+import json
+import math
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onward.cli.commands.export import Weights
+
+
+def evaluate(
+    run: Annotated[Path, typer.Argument(help="A run folder, or one of its checkpoints.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(help="Hydra overrides, such as training.batch_size=1.")
+    ] = None,
+    weights: Annotated[Weights, typer.Option(help="Which weights to score.")] = Weights.newest,
+    warmup: Annotated[
+        int, typer.Option(min=0, max=10_000, help="Batches to run before the timing starts.")
+    ] = 5,
+    batches: Annotated[
+        int | None,
+        typer.Option(min=1, max=10_000, help="Batches to time: by default 100, or fewer if slow."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Score a saved run on its validation data, and time it. Nothing is written.
+
+    Example: onward evaluate runs/digits --weights best
+    """
+    from onward.cli.runs import load_run, score
+
+    with redirect_stdout(sys.stderr):  # Whatever the job prints mustn't get into the figures.
+        job, config = load_run(run, weights.value, overrides or [])
+        figures, timed = score(job, config, warmup=warmup, batches=batches)
+    if as_json:
+        about = {"step": job.state.step, "weights": weights.value, "timed_batches": timed}
+        finite = {key: value if math.isfinite(value) else None for key, value in figures.items()}
+        print(json.dumps(about | finite))
+        return
+    print(f"The {weights.value} weights of {run}, at step {job.state.step}.")
+    print(f"Timings are of {timed} batches, after {warmup} to warm up.\n")
+    for key, value in figures.items():
+        print(f"{key:{max(map(len, figures))}}  {value:.6g}")
