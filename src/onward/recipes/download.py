@@ -10,8 +10,7 @@ from filelock import FileLock
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
-from onward.errors import InputError, needs_extra
-from onward.files import writing
+from onward.errors import InputError, WriteError, needs_extra
 
 with needs_extra("recipes"):
     import pooch
@@ -30,23 +29,25 @@ def fetch(url: str, sha256: str, filename: str, *, option: str = "data.path") ->
     cache = Path(os.environ.get("ONWARD_CACHE") or pooch.os_cache("onward")).expanduser().absolute()
     path = cache / filename
     remedy = f"Get it from {url} (SHA-256 {sha256}), and pass it as {option}=path/to/{filename}"
-    with writing(path):
-        # Without the lock, so that a full cache may be read-only.
-        if path.is_file() and pooch.file_hash(path) == sha256.lower():
-            return path
-        cache.mkdir(parents=True, exist_ok=True)
-        # One rank downloads. The others wait here, and then find the file.
-        with FileLock(cache / f".{filename}.lock"), _quiet():
-            try:
+    try:
+        # First without the lock, so that a full cache may be read-only.
+        if not (path.is_file() and pooch.file_hash(path) == sha256.lower()):
+            cache.mkdir(parents=True, exist_ok=True)
+            # One rank downloads. The others wait here, and then find the file.
+            with FileLock(cache / f".{filename}.lock"), _quiet():
                 pooch.retrieve(url, f"sha256:{sha256}", filename, cache, downloader=_Download(path))
-            except requests.RequestException as error:
-                cause = _cause(error)
-                raise InputError(f"Could not download {filename}: {cause}. {remedy}") from None
-            except ValueError:
-                raise InputError(
-                    f"The download of {filename} has the wrong checksum, so it was deleted. "
-                    f"A proxy may have answered in the publisher's place. {remedy}"
-                ) from None
+    except requests.RequestException as error:
+        raise InputError(f"Could not download {filename}: {_cause(error)}. {remedy}") from None
+    except ValueError:
+        raise InputError(
+            f"The download of {filename} has the wrong checksum, so it was deleted. "
+            f"A proxy may have answered in the publisher's place. {remedy}"
+        ) from None
+    except OSError as error:
+        raise WriteError(
+            f"Could not write {path}: {error.strerror or error}. "
+            "Set ONWARD_CACHE to another folder."
+        ) from error
     return path
 
 
@@ -65,9 +66,8 @@ class _Download:
         ):
             response.raise_for_status()
             length = response.headers.get("Content-Length", "")
-            with Progress(
-                BarColumn(), DownloadColumn(), TimeRemainingColumn(), console=console
-            ) as bar:
+            columns = BarColumn(), DownloadColumn(), TimeRemainingColumn()
+            with Progress(*columns, console=console) as bar:
                 task = bar.add_task("", total=int(length) if length.isdecimal() else None)
                 for chunk in response.iter_content(2**16):
                     file.write(chunk)
