@@ -28,7 +28,7 @@ def format_number(value: float) -> str:
 
 
 def format_figures(figures: Mapping[str, float]) -> str:
-    return _GAP.join(_figure(key, value) for key, value in figures.items())
+    return _GAP.join(_each_figure(figures))
 
 
 def format_duration(seconds: float) -> str:
@@ -45,8 +45,8 @@ def format_duration(seconds: float) -> str:
     return f"{minutes} min {whole_seconds} s" if minutes else f"{whole_seconds} s"
 
 
-def _figure(key: str, value: float) -> str:
-    return f"{printable(key)} {format_number(value)}"
+def _each_figure(figures: Mapping[str, float]) -> list[str]:
+    return [f"{printable(key)} {format_number(value)}" for key, value in figures.items()]
 
 
 def _losses_first(figures: Mapping[str, float]) -> dict[str, float]:
@@ -132,11 +132,17 @@ class Display:
     def training(self, figures: Mapping[str, float]) -> None:
         self._figures = _losses_first({k.removeprefix("train/"): v for k, v in figures.items()})
         if self._live is None or self._run.is_last_step:  # The bar vanishes at the end.
-            parts = [self._position(), format_figures(self._figures), *self._pace()]
-            self.say(_GAP.join(filter(None, parts)))
+            self._say_figures(self._figures, self._pace())
 
     def validation(self, metrics: Mapping[str, float]) -> None:
-        self.say(f"{self._position()}{_GAP}{format_figures(_losses_first(metrics))}")
+        self._say_figures(_losses_first(metrics), [])
+
+    def _say_figures(self, figures: Mapping[str, float], pace: list[str]) -> None:
+        parts = [self._position(), *_each_figure(figures), *pace]
+        if self._live is None:
+            self.say(_GAP.join(parts))
+        else:
+            self.say(f"\n{_GAP}".join(_pack(parts, self._live.console.width - len(_GAP))))
 
     def _position(self) -> str:
         run = self._run
@@ -189,7 +195,7 @@ class Display:
             top = Table.grid(padding=(0, len(_GAP)))
             top.add_row(line(position, "bold"), bar, *map(line, beside))
             rows += [top, *map(line, _pack(below, width))]
-        figures = _pack([_figure(key, value) for key, value in self._figures.items()], width)
+        figures = _pack(_each_figure(self._figures), width)
         rows += [line(row, "cyan") for row in figures[:_FIGURE_ROWS]]
         if self.is_leaving():
             notice = ["Stopping after this step.", "Ctrl-C again quits without saving."]

@@ -125,9 +125,9 @@ def read_status(run_dir: str | Path) -> Status:
         step=step,
         max_steps=max_steps,
         last=last,
-        best=manifest and manifest.best,
+        best=manifest.best if manifest else None,
         checkpoints=list(checkpoints),
-        record=manifest and manifest.record,
+        record=manifest.record if manifest else None,
         restarts=len(attempts[1:]),
         steps_redone=redone,
         seconds=seconds,
@@ -166,7 +166,7 @@ def _state(live: bool, attempts: list[Attempt]) -> tuple[str, str]:
     return attempts[-1].outcome, attempts[-1].detail
 
 
-def _newest_manifest(checkpoints: Mapping[int, Path]) -> Manifest | None:
+def _newest_manifest(checkpoints: dict[int, Path]) -> Manifest | None:
     for path in reversed(checkpoints.values()):
         with suppress(DamagedCheckpointError):  # Or a live run has just pruned it.
             return read_manifest(path)

@@ -76,7 +76,7 @@ class WandbLogger(Logger):
 
 def _last_offline_step(folder: Path, run_id: str) -> int:
     """With no server to ask, see how far the files of the earlier starts got."""
-    from wandb.proto.wandb_internal_pb2 import Record
+    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
 
     last = -1
     for path in folder.glob(f"offline-run-*/run-{run_id}.wandb"):

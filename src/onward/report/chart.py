@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import Self
 
 from onward.report.curves import Curve
 
@@ -38,6 +39,14 @@ class _Axis:
             margin = abs(self._high) / 10 if abs(self._high) > 1 / _LARGEST and not log else 1
             self._low, self._high = self._low - margin, self._high + margin
 
+    def widened(self) -> Self:
+        """Out to the next round numbers, so that the grid encloses the curve."""
+        for _ in range(2):  # The first time may change which numbers are round enough.
+            gap = _round_gap(self._high - self._low)
+            self._low = gap * math.floor(self._low / gap + 1e-6)
+            self._high = gap * math.ceil(self._high / gap - 1e-6)
+        return self
+
     def _scale(self, value: float) -> float:
         value = max(-_LARGEST, min(_LARGEST, value))
         return math.log10(max(value, 1 / _LARGEST)) if self._log else value
@@ -59,11 +68,15 @@ class _Axis:
         return [tick for tick in ticks if 10**low <= tick <= 10**high]
 
 
+def _round_gap(span: float) -> float:
+    unit = 10.0 ** math.floor(math.log10(span / 7))
+    return next(factor * unit for factor in (1, 2, 5, 10, 20) if factor * unit >= span / 7)
+
+
 def _round_numbers(low: float, high: float, *, whole: bool = False) -> list[float]:
-    least = max((high - low) / 6, int(whole))
-    unit = 10.0 ** math.floor(math.log10(least))
-    gap = next(factor * unit for factor in (1, 2, 5, 10) if factor * unit >= least)
-    return [n * gap for n in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
+    gap = max(_round_gap(high - low), int(whole))
+    first, last = math.ceil(low / gap - 1e-6), math.floor(high / gap + 1e-6)
+    return [n * gap for n in range(first, last + 1)]
 
 
 def _label(tick: float) -> str:
@@ -76,7 +89,7 @@ def _label(tick: float) -> str:
 def draw(key: str, traces: Sequence[Trace], last_step: int) -> str:
     values = [value for trace in traces for value in trace.curve.values]
     x = _Axis([0, max(last_step, 1)], _LEFT, _RIGHT)
-    plots, switch = [_plot(key, traces, x, _Axis(values, _BOTTOM, _TOP), "linear")], ""
+    plots, switch = [_plot(key, traces, x, _Axis(values, _BOTTOM, _TOP).widened(), "linear")], ""
     if values and 0 < min(values) < max(values) / 2:
         plots.append(_plot(key, traces, x, _Axis(values, _BOTTOM, _TOP, log=True), "log"))
         # A falling loss is all floor on a linear axis. A rate that decays to 0 is all cliff on

@@ -145,9 +145,14 @@ def _group(key: str) -> tuple[int, str]:
     return (2, group) if group == _LAST_GROUP else (1, group or "other")
 
 
+def _place(key: str) -> tuple[object, ...]:
+    name = key.partition("/")[2]
+    return _group(key), name != "loss", name, key
+
+
 def _charts(runs: Sequence[RunView]) -> Iterator[str]:
     logged = dict.fromkeys(key for run in runs for key in run.curves)
-    keys = sorted([*logged][:MAX_KEYS], key=lambda k: (_group(k), not k.endswith("/loss"), k))
+    keys = sorted([*logged][:MAX_KEYS], key=_place)
     if not keys:
         yield '<h2>Curves</h2><p class="note">Nothing has been logged yet.</p>'
         return
@@ -174,7 +179,7 @@ def _pictures(runs: Sequence[RunView]) -> Iterator[str]:
     titles = sorted({title for run in runs for title in run.pictures})
     if not titles:
         return
-    yield '<h2>Pictures</h2><div class="cards">'
+    yield '<h2>Pictures</h2><div class="cards wide">'
     left_out = 0
     for title in titles:
         for index, run in enumerate(runs):
