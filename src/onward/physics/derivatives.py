@@ -1,6 +1,7 @@
 """Derivatives of a field by its points. Row i of the field must depend on row i of `x` alone."""
 
 from collections.abc import Sequence
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -21,17 +22,7 @@ def gradient(u: Tensor, x: Tensor) -> Tensor:
             f"u must have one value for each of the {len(x)} points, but its shape is "
             f"{[*u.shape]}. Take one component at a time: u[:, 0]."
         )
-    found = None
-    if u.requires_grad:
-        (found,) = torch.autograd.grad(
-            u, x, torch.ones_like(u), create_graph=True, allow_unused=True
-        )
-    if found is None and not x.is_leaf:
-        raise InputError(
-            "u was not computed from this x. Differentiate by the whole tensor that went into "
-            "the model, and slice afterwards: gradient(u, x)[:, 0], not gradient(u, x[:, 0])."
-        )
-    return torch.zeros_like(x) if found is None else found
+    return _required(_derivative(u, x))
 
 
 def divergence(v: Tensor, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
@@ -42,24 +33,41 @@ def divergence(v: Tensor, x: Tensor, dims: Sequence[int] | None = None) -> Tenso
     dims = range(min(len(columns), x.shape[1])) if dims is None else dims
     if len(dims) != len(columns):
         raise InputError(f"v has {len(columns)} components, for {len(dims)} coordinates.")
-    return torch.stack(
-        [_gradient_or_zero(part, x)[:, dim] for part, dim in zip(columns, dims, strict=True)]
-    ).sum(0)
+    pairs = zip(columns, dims, strict=True)
+    return reduce(torch.add, (_required(_derivative(part, x))[:, dim] for part, dim in pairs))
 
 
 def laplacian(u: Tensor, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
     """Σ ∂²u/∂x[:, i]² as [N], over the columns in `dims`. By default that is all, time too."""
     first = gradient(u, x)
-    return divergence(first if dims is None else first[:, list(dims)], x, dims)
+    dims = range(x.shape[1]) if dims is None else dims
+    return reduce(torch.add, (_second(first[:, dim], x)[:, dim] for dim in dims))
 
 
 def hessian(u: Tensor, x: Tensor) -> Tensor:
     """All second derivatives, as [N, d, d]."""
-    return torch.stack([_gradient_or_zero(part, x) for part in gradient(u, x).unbind(1)], dim=1)
+    return torch.stack([_second(part, x) for part in gradient(u, x).unbind(1)], dim=1)
 
 
-def _gradient_or_zero(u: Tensor, x: Tensor) -> Tensor:
-    return gradient(u, x) if u.requires_grad else torch.zeros_like(x)
+def _derivative(u: Tensor, x: Tensor) -> Tensor | None:
+    """None if `u` doesn't depend on `x`."""
+    if not u.requires_grad:
+        return None
+    return torch.autograd.grad(u, x, torch.ones_like(u), create_graph=True, allow_unused=True)[0]
+
+
+def _second(slope: Tensor, x: Tensor) -> Tensor:
+    found = _derivative(slope, x)  # None for a linear field
+    return torch.zeros_like(x) if found is None else found
+
+
+def _required(found: Tensor | None) -> Tensor:
+    if found is None:  # Zeros would hide the slip, and train on another equation.
+        raise InputError(
+            "The field was not computed from this x. Differentiate by the whole tensor that went "
+            "into the model, and slice afterwards: gradient(u, x)[:, 0], not gradient(u, x[:, :1])."
+        )
+    return found
 
 
 def _check(u: Tensor, x: Tensor) -> None:

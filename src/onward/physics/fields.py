@@ -37,6 +37,8 @@ def shaped_like(prediction: Tensor, target: Any) -> Tensor:
 def named_tensors(result: Any, default: str) -> dict[str, Tensor]:
     """What a user's function returned, a tensor or a dict of them, as a dict without graphs."""
     named = result if isinstance(result, Mapping) else {default: result}
+    if "inputs" in named:
+        raise InputError('The inputs are saved as "inputs". Give the field another name.')
     for name, value in named.items():
         if not isinstance(value, Tensor) or not value.ndim:
             raise InputError(f"{name!r} must be a tensor with a row for each input: {value!r:.80}")

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onward.errors import InputError
 from onward.physics import checks
+from onward.physics.curvature import Dense, Limited
 
 # Wolfe's conditions with the usual constants, and how often a line search may try.
 _DECREASE, _FLATTENING, _TRIALS = 1e-4, 0.9, 25
-MAX_HISTORY = 10_000
+MAX_HISTORY, MAX_DENSE_PARAMETERS = 10_000, 20_000
 
 
 @dataclass
@@ -31,35 +33,56 @@ class AdamThenLBFGS(torch.optim.Adam):
 
     Args:
         history: how many iterations L-BFGS remembers, at two copies of the parameters each.
+            None remembers all in a dense matrix, which takes a small network much further.
         adam: Adam's own arguments, such as `lr`. L-BFGS finds its step lengths by line search.
     """
 
     def __init__(
-        self, params: Any, *, adam_steps: int, iterations: int = 20, history: int = 100, **adam: Any
+        self,
+        params: Any,
+        *,
+        adam_steps: int,
+        iterations: int = 20,
+        history: int | None = 100,
+        **adam: Any,
     ) -> None:
         super().__init__(params, **adam)
         settings = {
             "adam_steps": checks.whole(adam_steps, "adam_steps", 0),
             "iterations": checks.whole(iterations, "iterations"),
-            "history": checks.whole(history, "history", most=MAX_HISTORY),
+            "history": None
+            if history is None
+            else checks.whole(history, "history", 1, MAX_HISTORY),
         }
         self.param_groups[0].update(settings)
+        size = sum(weight.numel() for weight in self._trained())
+        if history is None and size > MAX_DENSE_PARAMETERS:
+            raise InputError(
+                "history=None keeps a matrix of the parameters squared, so it takes up to "
+                f"{MAX_DENSE_PARAMETERS:,} of them, not {size:,}. Give history a number."
+            )
+
+    def _trained(self) -> list[Tensor]:
+        return [w for group in self.param_groups for w in group["params"] if w.requires_grad]
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
         settings = self.param_groups[0]
-        shared = self.state["shared"]  # type: ignore[index]
+        state: Any = self.state  # Beside each parameter's entry, it gets two for them all.
+        shared = state["shared"]
         if shared.get("steps", 0) < settings["adam_steps"]:
             loss = super().step(closure)
         else:
-            loss = self._lbfgs(closure, shared, settings["iterations"], settings["history"])
+            loss = self._lbfgs(
+                closure, state["curvature"], settings["iterations"], settings["history"]
+            )
         shared["steps"] = shared.get("steps", 0) + 1
         return loss
 
     def _lbfgs(
-        self, closure: Callable[[], Any], shared: dict[str, Any], iterations: int, history: int
+        self, closure: Callable[[], Any], kept: dict[str, Any], iterations: int, history: int | None
     ) -> float:
-        weights = [w for group in self.param_groups for w in group["params"] if w.requires_grad]
+        weights = self._trained()
         sizes = [weight.numel() for weight in weights]
 
         def move(position: Tensor) -> None:
@@ -74,67 +97,21 @@ class AdamThenLBFGS(torch.optim.Adam):
             return _Point(position, loss, torch.cat([part.flatten() for part in parts]))
 
         first = here = visit(torch.cat([weight.flatten() for weight in weights]))
-        memory = _Memory(shared, history, here.position)
+        like = here.position
+        memory = Dense(kept, like) if history is None else Limited(kept, history, like)
         for _ in range(iterations):
-            there = _line_search(visit, here, memory.direction(here.gradient))
+            direction = memory.direction(here.gradient)
+            there = _line_search(visit, here, direction)
             if there is None:  # Rounding hides any descent, or the curvature is out of date.
                 memory.forget()
                 break
-            memory.add(there.position - here.position, there.gradient - here.gradient)
+            s, y = there.position - here.position, there.gradient - here.gradient
+            if s @ y > torch.finfo(s.dtype).eps * s.norm() * y.norm():
+                # s is a multiple of −H × gradient, which gives sᵀH⁻¹s without inverting H.
+                memory.add(s, y, -float(s @ here.gradient * s.norm() / direction.norm()))
             here = there
         move(here.position)
         return first.loss
-
-
-class _Memory:
-    """The latest moves s and changes of gradient y, kept in `state`.
-
-    It applies them in matrix form (Byrd, Nocedal, Schnabel, 1994). The usual two loops would cost
-    thousands of tiny tensor operations for a long history.
-    """
-
-    def __init__(self, state: dict[str, Any], size: int, like: Tensor) -> None:
-        self._state, self._size = state, size
-        if "s" not in state or state["s"].shape != (size, len(like)):
-            s = like.new_zeros(size, len(like))
-            state.update(s=s, y=s.clone(), products=like.new_zeros(size, size), count=0, scale=1.0)
-        state.update({key: state[key].to(like) for key in ("s", "y", "products")})
-
-    def forget(self) -> None:
-        self._state["count"] = 0
-
-    def add(self, s: Tensor, y: Tensor) -> None:
-        state, size, curvature = self._state, self._size, float(s @ y)
-        if curvature <= torch.finfo(s.dtype).eps * float(s.norm() * y.norm()):
-            return
-        # Rows of s and y are reused in a ring. The products sᵢ·yⱼ, for i ≤ j, stay in order of age.
-        row = state["count"] % size
-        state["s"][row], state["y"][row] = s, y
-        if state["count"] >= size:
-            state["products"][:-1, :-1] = state["products"][1:, 1:].clone()
-        state["count"] += 1
-        known, oldest = self._extent()
-        state["products"][:known, known - 1] = (state["s"][:known] @ y).roll(-oldest)
-        state["scale"] = curvature / float(y.double().square().sum())
-
-    def direction(self, gradient: Tensor) -> Tensor:
-        """−H × gradient, where H stands in for the inverse of the Hessian."""
-        state, (known, oldest) = self._state, self._extent()
-        if not known:
-            return -gradient / gradient.abs().sum().clamp(min=1)
-        s, y, products = state["s"][:known], state["y"][:known], state["products"][:known, :known]
-        solve = torch.linalg.solve_triangular
-        alpha = solve(products, (s @ gradient).roll(-oldest)[:, None], upper=True)[:, 0]
-        middle = state["scale"] * (gradient - alpha.roll(oldest) @ y)
-        rest = products.diagonal() * alpha - (y @ middle).roll(-oldest)
-        beta: Tensor = solve(products.T, rest[:, None], upper=False)[:, 0]
-        direction: Tensor = -(middle + beta.roll(oldest) @ s)
-        return direction
-
-    def _extent(self) -> tuple[int, int]:
-        """How many pairs there are, and the row of the oldest."""
-        count = self._state["count"]
-        return min(count, self._size), count % self._size if count > self._size else 0
 
 
 def _line_search(

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,7 @@ from onward.tree import leaves, to_device
 
 Predict = Callable[[Any, Tensor], Any]
 _SEED_PLACE = 1000  # among the hooks' seeds, and beyond those of the hooks themselves
+_FOLDERS_IN_USE: WeakKeyDictionary[Run, set[tuple[str, str]]] = WeakKeyDictionary()
 
 
 class _Recorder(Callback, ABC):
@@ -69,7 +70,7 @@ class _Recorder(Callback, ABC):
 
     def _write(self, run: Run, name: str, inputs: Tensor, values: Mapping[str, Tensor]) -> None:
         if run.run_dir is not None:
-            stem = Path(RunFolder(run.run_dir).results, self._folder, name, f"step-{run.step:09d}")
+            stem = RunFolder(run.run_dir).results / self._folder / name / f"step-{run.step:09d}"
             World.on_host().on_first(
                 lambda: write_fields(stem, inputs, values, self._formats, self._labels)
             )
@@ -122,6 +123,16 @@ class Inferencer(_Recorder):
         self._predict = predict or (lambda model, x: model(x))
         self._name = checks.plain_name(name, "A recorder's name")
         self._batch_size = checks.whole(batch_size, "batch_size")
+
+    def on_fit_start(self, run: Run) -> None:
+        super().on_fit_start(run)
+        taken = _FOLDERS_IN_USE.setdefault(run, set())
+        if (self._folder, self._name) in taken:
+            raise InputError(
+                f"Two {self._folder} are called {self._name!r}, and one would overwrite the other. "
+                "Give each its own name=..."
+            )
+        taken.add((self._folder, self._name))
 
     def _predictions(self, model: nn.Module) -> dict[str, Tensor]:
         parts = []
@@ -233,7 +244,8 @@ class ConstraintRecorder(_Recorder):
     def _record(self, run: Run, model: nn.Module) -> None:
         if run.run_dir is None or not self._formats:
             return
-        batch = self._batch(run)
+        with rng.preserved(run.device):
+            batch = self._batch(run)
         result = Loss("", self._loss_fn, model, run.conf, run.device).call(batch)
         for name, fields in _by_term(batch, result).items():
             values = {"prediction": fields.prediction, "target": fields.target}

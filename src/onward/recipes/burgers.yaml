@@ -12,14 +12,14 @@ model:
 
 optimizer:
   lr: 5e-3
-  adam_steps: 1000
+  adam_steps: 500
   iterations: 20  # of L-BFGS, in each later step
-  history: 500
+  history: null  # all of it, as a dense matrix, which 1,341 parameters can afford
 
 training:
-  max_steps: 1400
-  rec_results_freq: 100
-  rec_constraint_freq: 1000
-  summary_freq: 20
-  print_stats_freq: 50
+  max_steps: 750
+  rec_results_freq: 50
+  rec_constraint_freq: 500
+  summary_freq: 10
+  print_stats_freq: 25
   save_network_freq: 50

@@ -15,9 +15,9 @@ optimizer:
   lr: 3e-3
 
 training:
-  max_steps: 15000
-  rec_results_freq: 2500
-  rec_constraint_freq: 10000
+  max_steps: 8000
+  rec_results_freq: 2000
+  rec_constraint_freq: 4000
   summary_freq: 250
   print_stats_freq: 500
   ntk:
