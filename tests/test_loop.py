@@ -22,7 +22,7 @@ NAN, INF = float("nan"), float("inf")
 def placement(request, monkeypatch):
     """With "device", the CPU takes the path of a GPU, on which no value is read until it is due."""
     if request.param == "device":
-        monkeypatch.setattr(scalars, "ASYNCHRONOUS_DEVICES", {"cpu"})
+        monkeypatch.setattr(scalars, "CPU_IS_ASYNCHRONOUS", True)
     return request.param
 
 
@@ -225,7 +225,7 @@ def test_a_nonfinite_gradient_of_a_finite_loss_stops_the_run(size):
 
 
 def test_a_gpu_finds_the_first_bad_step_before_anything_is_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(scalars, "ASYNCHRONOUS_DEVICES", {"cpu"})
+    monkeypatch.setattr(scalars, "CPU_IS_ASYNCHRONOUS", True)
     trainer = toy.dial(
         with_one(NAN), batch_size=2, save_network_freq=3, options={"run_dir": tmp_path}
     )

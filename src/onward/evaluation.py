@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from onward import rng
-from onward.data.feed import on_device, open_feed
+from onward.data.feed import open_feed, steps_on
 from onward.data.spec import Data
 from onward.data.work import Batching, Piece
 from onward.errors import InputError
@@ -30,7 +30,7 @@ class Evaluator:
         state, base = self._run.state, self._batching
         size = data.batch_size or base.batch_size
         batching = replace(base, batch_size=size, batches=base.world.size, training=False)
-        steps = on_device(open_feed(data, batching).steps(0, None), batching.device)
+        steps = steps_on(batching.device, open_feed(data, batching))
 
         def pieces() -> Iterator[Piece]:
             for index, work in enumerate(steps):

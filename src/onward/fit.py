@@ -63,7 +63,9 @@ class Fit:
 
     @property
     def reason(self) -> str | None:
-        return self.progress.reason(self.run.step, self.run.max_steps, self.run.conf.max_epochs)
+        return self.progress.reason(
+            self.run.state.step, self.run.max_steps, self.run.conf.max_epochs
+        )
 
     @contextmanager
     def running(
@@ -239,7 +241,7 @@ class Fit:
     def outcome(self) -> str:
         return "stopped early" if self.progress.stopped_by else "finished"
 
-    def report(self, outcome: str, detail: str) -> None:
+    def report(self, outcome: str, detail: str = "") -> None:
         if self.keeper is not None:
             self.keeper.report(outcome, detail, self.seconds)
 

@@ -41,7 +41,7 @@ class FiniteCheck:
         self._found = torch.zeros(1, dtype=torch.float32, device="cpu")
         self._one = torch.ones(1, dtype=torch.float32, device="cpu")
 
-    def __call__(self, gradients: Sequence[torch.Tensor]) -> bool:
+    def holds(self, gradients: Sequence[torch.Tensor]) -> bool:
         # One fused call wins on small tensors. It also writes them, so a sum wins on large ones.
         small = []
         for gradient in gradients:

@@ -17,7 +17,6 @@ from onward.hooks import Run
 from onward.runfolder import Attempt, RunFolder
 from onward.tree import digest
 
-_HEARTBEAT_SECONDS = 2.0
 NEW_RUN = "Change it back, or start a new run from these weights: another run_dir, with init_from."
 
 
@@ -32,7 +31,6 @@ class Keeper:
         self._snapshots, self.background = Snapshots(), Background()
         self._damaged: dict[Path, str] = {}
         self._attempt: tuple[Path, Attempt] | None = None
-        self._next_heartbeat = 0.0
         self._exempt: frozenset[str] = frozenset()
 
     def open(self, stack: ExitStack, identity: Mapping[str, Any]) -> Checkpoint | None:
@@ -118,11 +116,6 @@ class Keeper:
             self.background.start(write)
         else:
             write()
-
-    def heartbeat(self, now: float, seconds: dict[str, float]) -> None:
-        if now >= self._next_heartbeat:
-            self._next_heartbeat = now + _HEARTBEAT_SECONDS
-            self.report("running", "", seconds)
 
     def report(self, outcome: str, detail: str, seconds: dict[str, float]) -> None:
         """Tell `onward status` how this attempt stands. No result depends on it."""

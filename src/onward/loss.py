@@ -33,8 +33,8 @@ def match_losses(loss_fn: Any, optimizers: Mapping[str, Any]) -> dict[str, LossF
 @dataclass(slots=True)
 class Output:
     loss: Any
-    value: Scalar
-    """The loss, cut off from its graph."""
+    total: Scalar
+    """The loss times its weight, cut off from its graph."""
     weight: Scalar
     outputs: Any = None
     images: int = 0
@@ -67,9 +67,8 @@ class Loss:
         """Evaluate a batch, and add its scalars to `means`. With 0 examples it is a dummy."""
         result = self.call(batch)
         if isinstance(result, torch.Tensor):
-            output = Output(result, as_scalar(result, "The loss"), examples)
-            means.add(self._key, output.value, examples)
-            return output
+            total = means.add(self._key, as_scalar(result, "The loss"), examples)
+            return Output(result, total, examples)
         return self._read(result, examples, means)
 
     def _read(self, result: Any, examples: int, means: Means) -> Output:
@@ -87,11 +86,10 @@ class Loss:
         weight = as_scalar(result.get("weight", examples), 'The "weight" from loss_fn')
         if not isinstance(weight, torch.Tensor) and not 0 <= weight < float("inf"):
             raise InputError(f'The "weight" from loss_fn must be 0 or more, not {weight}.')
-        value = as_scalar(loss, "The loss")
-        means.add(self._key, value, weight)
+        total = means.add(self._key, as_scalar(loss, "The loss"), weight)
         for key, other in result.items():
             if key not in _RESERVED:
                 name = f'{key!r} from loss_fn (which is logged; other things go under "outputs")'
                 means.add(f"{self.prefix}{key}", as_scalar(other, name), weight)
         images, videos = int(result.get("num_images", 0)), int(result.get("num_videos", 0))
-        return Output(loss, value, weight, result.get("outputs"), images, videos)
+        return Output(loss, total, weight, result.get("outputs"), images, videos)

@@ -17,7 +17,7 @@ from onward.errors import InputError
 from onward.loss import Loss
 from onward.precision import LossScale
 from onward.replicas import Replicas, start_sum
-from onward.scalars import Means, Scalar, as_scalar, is_asynchronous, weighted
+from onward.scalars import Means, Scalar, as_scalar, is_asynchronous
 from onward.schedule import Schedule
 
 _FORWARD, _UPDATE = rng.Purpose.FORWARD, rng.Purpose.UPDATE
@@ -70,6 +70,8 @@ class Objective:
         self.loss, self.schedule, self.optimizer = loss, schedule, schedule.optimizer
         self._conf, self._ranks, self._device, self._turn = conf, world.size, device, turn
         self._rank = world.rank
+        own_kind = not type(self.optimizer).__module__.startswith("torch.optim.")
+        self._may_draw = own_kind or world.size > 1  # torch's draw nothing, but their hooks might
         self._closure = needs_closure(self.optimizer)
         self._replicas = Replicas() if world.size > 1 else None
         self._sharded = any(map(is_sharded, self._weights()))
@@ -88,7 +90,8 @@ class Objective:
         else:
             outcome = self._gradient(step, pieces, examples)
             if outcome.verdict is Verdict.APPLY:
-                self._seed_update(step)
+                if self._may_draw:
+                    self._seed_update(step)
                 self.optimizer.step()
         if outcome.verdict is Verdict.APPLY:
             self.schedule.step()
@@ -120,12 +123,12 @@ class Objective:
             seed = rng.derive(self._conf.seed, _FORWARD, step, piece.offset, self._turn or 0)
             rng.seed_all(seed, self._device)
             output = self.loss.measure(piece.batch, piece.size, outcome.means)
-            outcome.losses.append((piece, weighted(output.value, output.weight)))
-            outcome.total += outcome.losses[-1][1]
+            outcome.losses.append((piece, output.total))
+            outcome.total += output.total
             outcome.weight += output.weight
             outcome.images += output.images
             outcome.videos += output.videos
-            if self._ranks == len(pieces) == 1 and not isinstance(output.weight, torch.Tensor):
+            if self._ranks == len(pieces) == 1 and not self._asynchronous:
                 guess = output.weight or guess
             # The reduction over ranks is a mean, where a sum is wanted.
             loss = self._share(output.loss, output.weight * (self._ranks * scale) / guess)
@@ -146,7 +149,7 @@ class Objective:
 
     def _share(self, loss: Any, factor: Scalar) -> torch.Tensor | None:
         """What to differentiate for one piece; None if it adds nothing."""
-        unread = isinstance(factor, torch.Tensor)
+        unread = self._asynchronous and isinstance(factor, torch.Tensor)
         if not unread and factor == 0 and not self._sharded:
             return None
         if not isinstance(loss, torch.Tensor) or not loss.requires_grad:
@@ -167,17 +170,17 @@ class Objective:
         unread = self._asynchronous and not (self.may_skip or self._closure)
         if self._asynchronous and not unread:
             outcome.total, outcome.weight = float(outcome.total), float(outcome.weight)
-        if isinstance(outcome.weight, torch.Tensor):
+        if unread and isinstance(outcome.weight, torch.Tensor):
             gradients.multiply(found, torch.where(outcome.weight > 0, guess / outcome.weight, 0.0))
-        elif outcome.weight:
-            gradients.multiply(found, guess / outcome.weight)
-        else:
+        elif not outcome.weight:
             outcome.verdict = Verdict.EMPTY
             return
+        elif outcome.weight != guess:
+            gradients.multiply(found, guess / outcome.weight)
 
         limit = self._conf.grad_clip_max_norm
         if limit is None and not self._asynchronous and not self._sharded:
-            finite = self._finite(found)
+            finite = self._finite.holds(found)
         else:
             norm = gradients.norm(found, self._device)
             if unread:

@@ -25,6 +25,7 @@ class Purpose(IntEnum):
 
 _pack = struct.Struct("<5Q").pack
 _MASK = 2**64 - 1
+_HOST = torch.device("cpu")
 
 
 def derive(seed: int, purpose: Purpose, a: int = 0, b: int = 0, c: int = 0) -> int:
@@ -35,9 +36,9 @@ def derive(seed: int, purpose: Purpose, a: int = 0, b: int = 0, c: int = 0) -> i
 def seed_torch(value: int, device: torch.device | None = None) -> None:
     # torch.manual_seed visits every backend and takes a hundred times as long.
     torch.default_generator.manual_seed(value)
-    if device is None or (kind := device.type) == "cpu":
+    if device is None or device == _HOST:
         return
-    if kind == "cuda":
+    if device.type == "cuda":
         torch.cuda.default_generators[device.index].manual_seed(value)
     else:
         torch.manual_seed(value)

@@ -11,12 +11,13 @@ from onward.errors import InputError
 Scalar = Any
 """A Python number, or a float64 tensor without dimensions on an asynchronous device."""
 
-ASYNCHRONOUS_DEVICES = {"cuda"}
+CPU_IS_ASYNCHRONOUS = False
+"""Tests set this, to take a GPU's path through the step on a machine that has none."""
 
 
 def is_asynchronous(device: torch.device) -> bool:
     """Whether reading a value from `device` would make the host wait."""
-    return device.type in ASYNCHRONOUS_DEVICES
+    return device.type == "cuda" or CPU_IS_ASYNCHRONOUS
 
 
 def as_scalar(value: Any, name: str) -> Scalar:
@@ -26,7 +27,7 @@ def as_scalar(value: Any, name: str) -> Scalar:
                 f"{name} must be a real scalar, but it is a {value.dtype} tensor of shape "
                 f"{[*value.shape]}. Reduce it, for example with .mean()."
             )
-        if is_asynchronous(value.device):
+        if value.is_cuda or CPU_IS_ASYNCHRONOUS:
             return value.detach().reshape(()).double()
         return value.item()
     if type(value) in (int, float):
@@ -39,13 +40,6 @@ def as_scalar(value: Any, name: str) -> Scalar:
     raise InputError(f"{name} must be a scalar number, not a {type(value).__name__}.")
 
 
-def weighted(value: Scalar, weight: Scalar) -> Scalar:
-    """value × weight, where a weight of 0 also silences a NaN."""
-    if isinstance(weight, torch.Tensor):
-        return torch.where(weight > 0, value * weight, 0.0)
-    return value * weight if weight else 0.0
-
-
 class Means:
     """Weighted means by key. The sums grow in order and in double precision, so saving and
     restoring them half way changes no bit."""
@@ -53,11 +47,17 @@ class Means:
     __slots__ = ("sums",)
 
     def __init__(self, sums: Mapping[str, tuple[Scalar, Scalar]] | None = None) -> None:
-        self.sums = dict(sums or {})
+        self.sums = dict(sums) if sums else {}
 
-    def add(self, key: str, value: Scalar, weight: Scalar) -> None:
+    def add(self, key: str, value: Scalar, weight: Scalar) -> Scalar:
+        """Returns value × weight, where a weight of 0 also silences a NaN."""
+        if type(weight) is torch.Tensor:
+            weighted = torch.where(weight > 0, value * weight, 0.0)
+        else:
+            weighted = value * weight if weight else 0.0
         total, count = self.sums.get(key, (0.0, 0.0))
-        self.sums[key] = (total + weighted(value, weight), count + weight)
+        self.sums[key] = (total + weighted, count + weight)
+        return weighted
 
     def merge(self, other: "Means") -> None:
         sums = self.sums

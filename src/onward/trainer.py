@@ -11,7 +11,7 @@ from typing import Any
 
 from onward import rng, runtime
 from onward.conf import StopCriterionConf, TrainingConf, as_stop_conf, as_training_conf
-from onward.data.feed import on_device
+from onward.data.feed import steps_on
 from onward.data.spec import Data, as_data
 from onward.data.work import Batching
 from onward.distributed import World, is_sharded
@@ -26,6 +26,8 @@ from onward.modules import without_replica_wrapper
 from onward.state import TrainState
 from onward.state_io import by_name
 from onward.step import refuse_what_cannot_work
+
+_HEARTBEAT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -186,15 +188,14 @@ class _Loop:
 
     def take_steps(self) -> None:
         fit, run, hooks, progress = self.fit, self.run, self.fit.hooks, self.fit.progress
-        seconds, clock = fit.seconds, time.perf_counter
-        steps = fit.feed.steps(run.step, run.max_steps, fit.position if fit.resumed else None)
-        with closing(on_device(steps, run.device)) as steps:
-            idle_since = clock()
+        seconds, clock, overridden = fit.seconds, time.perf_counter, hooks.overridden
+        position = fit.position if fit.resumed else None
+        with closing(steps_on(run.device, fit.feed, run.step, run.max_steps, position)) as steps:
+            idle_since = next_heartbeat = clock()
             for work in steps:
                 run.epoch, run.examples = work.epoch, work.examples
-                seconds["data"] += clock() - idle_since
-                hooks.call("on_batch_start")
-                started = clock()
+                if overridden["on_batch_start"]:
+                    hooks.call("on_batch_start")
                 pieces = work.load()
                 loaded = clock()
                 fit.stepper.take_step(pieces, work.examples)
@@ -204,14 +205,16 @@ class _Loop:
                 progress.ends_epoch = run.ends_epoch = work.ends_epoch
                 run.is_last_step = fit.reason is not None
                 fit.display.examples += work.examples
-                hooks.call("on_step_end")
+                if overridden["on_step_end"]:
+                    hooks.call("on_step_end")
                 if work.ends_epoch:
                     hooks.call("on_epoch_end")
+                seconds["data"] += loaded - idle_since
                 idle_since = clock()
-                seconds["data"] += loaded - started
                 seconds["steps"] += idle_since - loaded
-                if fit.keeper is not None:
-                    fit.keeper.heartbeat(idle_since, seconds)
+                if idle_since >= next_heartbeat:
+                    next_heartbeat = idle_since + _HEARTBEAT_SECONDS
+                    fit.report("running")
 
                 if fit.world.any(self.needs_closing()):
                     progress.done = []
@@ -224,7 +227,7 @@ class _Loop:
         """Most steps have nothing due, and this is all that they pay."""
         run = self.run
         return (
-            run.step >= self.next_due
+            run.state.step >= self.next_due
             or run.is_last_step
             or (run.ends_epoch and "epoch" in self.cadences)
             or bool(run._logged)

@@ -1,5 +1,6 @@
 """`python -m onward.cli.launch RANKS ARGS...`: run `onward ARGS...` under torchrun, locally."""
 
+import os
 import sys
 
 from torch.distributed.elastic.multiprocessing.api import SignalException
@@ -12,6 +13,8 @@ def launch(ranks: str, *arguments: str) -> int:
     options = ["--nnodes=1", f"--nproc-per-node={ranks}", "--rdzv-backend=c10d"]
     options += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     options += ["--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"]
+    # By default torchrun kills the ranks 30 s after a signal, whether or not they have saved.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
     try:
         torchrun([*options, "-m", "onward", *arguments])
     except SignalException as error:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -20,12 +21,18 @@ def open_feed(data: Data, batching: Batching) -> Feed:
     return StreamFeed(data, batching) if data.is_stream else IndexedFeed(data, batching)
 
 
-def on_device(steps: Steps, device: torch.device) -> Steps:
-    """The same steps, whose `load` now gives batches on `device`."""
+def steps_on(
+    device: torch.device, feed: Feed, first: int = 0, last: int | None = None, position: Any = None
+) -> Steps:
+    """The feed's steps, whose `load` gives batches on `device`. Close it when done."""
+    steps = feed.steps(first, last, position)
+    if device.type == "cuda":
+        return _one_step_ahead(steps, device)
+    return steps if feed.gives_host_tensors and device.type == "cpu" else _each_moved(steps, device)
+
+
+def _each_moved(steps: Steps, device: torch.device) -> Steps:
     with closing(steps):
-        if device.type == "cuda":
-            yield from _one_step_ahead(steps, device)
-            return
         for work in steps:
             work.load = partial(_moved, work.load, device)
             yield work
@@ -60,8 +67,9 @@ def _one_step_ahead(steps: Steps, device: torch.device) -> Steps:
         send_next()
         return pieces
 
-    send_next()
-    while upcoming:
-        work, pieces = upcoming.pop()
-        work.load = partial(receive, pieces)
-        yield work
+    with closing(steps):
+        send_next()
+        while upcoming:
+            work, pieces = upcoming.pop()
+            work.load = partial(receive, pieces)
+            yield work

@@ -1,7 +1,6 @@
 """Turning indices into a batch."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
@@ -31,29 +30,38 @@ class Fetcher:
         return self._collate([dataset[index] for index in indices.tolist()])
 
 
-def tensor_gatherer(data: Data, device: torch.device) -> Callable[[Indices], Any] | None:
-    """If the dataset is just tensors: a function that gathers the batch that collating its
-    examples would give. It runs no code of the user's, so it needs no seed and no workers."""
-    dataset, subset = data.dataset, None
-    while type(dataset) is Subset:
-        inner = torch.as_tensor(dataset.indices, dtype=torch.int64) % len(dataset.dataset)  # type: ignore[arg-type]
-        dataset, subset = dataset.dataset, inner if subset is None else inner[subset]
-    bare = type(dataset) is torch.Tensor
-    plain = type(dataset).__getitem__ is TensorDataset.__getitem__
-    if data.collate_fn is not None or hasattr(dataset, "__getitems__") or not (bare or plain):
-        return None
-    tensors = [dataset] if bare else list(dataset.tensors)
-    on_host = all(tensor.is_cpu for tensor in tensors)
+class Gatherer:
+    """For a dataset that is just tensors: gathers the batch that collating its examples would give.
+    That runs no code of the user's, so it needs no seed and no workers."""
 
-    def gather(indices: Indices) -> Any:
+    def __init__(self, dataset: Any, subset: torch.Tensor | None) -> None:
+        self._dataset, self._subset = dataset, subset
+        self._bare = type(dataset) is torch.Tensor
+        self.on_host = all(t.is_cpu for t in ([dataset] if self._bare else dataset.tensors))
+
+    @classmethod
+    def of(cls, data: Data) -> Self | None:
+        dataset, subset = data.dataset, None
+        while type(dataset) is Subset:
+            whole: Any = dataset.dataset
+            inner = torch.as_tensor(dataset.indices, dtype=torch.int64) % len(whole)
+            dataset, subset = whole, inner if subset is None else inner[subset]
+        plain = type(dataset) is torch.Tensor or (
+            type(dataset).__getitem__ is TensorDataset.__getitem__
+            and not hasattr(dataset, "__getitems__")
+        )
+        return cls(dataset, subset) if plain and data.collate_fn is None else None
+
+    def gather(self, indices: Indices) -> Any:
         index = torch.from_numpy(indices)
-        if subset is not None:
-            index = subset.index_select(0, index)
-        if on_host:
-            batch = [tensor.index_select(0, index) for tensor in tensors]
-        else:
-            index = index.pin_memory() if device.type == "cuda" else index
-            batch = [t.index_select(0, to_device(index, t.device)) for t in tensors]
-        return batch[0] if bare else batch
+        if self._subset is not None:
+            index = self._subset.index_select(0, index)
+        select = torch.index_select if self.on_host else _select_on_device
+        if self._bare:
+            return select(self._dataset, 0, index)
+        return [select(tensor, 0, index) for tensor in self._dataset.tensors]
 
-    return gather
+
+def _select_on_device(tensor: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    sent = to_device(index.pin_memory() if tensor.is_cuda else index, tensor.device)
+    return tensor.index_select(dim, sent)

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from onward import rng
-from onward.data.fetch import Fetcher, Ticket, tensor_gatherer
+from onward.data.fetch import Fetcher, Gatherer, Ticket
 from onward.data.order import Order
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
@@ -20,6 +20,8 @@ class IndexedFeed:
         self._data, self._batching = data, batching
         self._shuffle = batching.training if data.shuffle is None else data.shuffle
         self._order = Order(data, batching.seed, shuffle=self._shuffle)
+        self._gatherer = Gatherer.of(data)
+        self.gives_host_tensors = self._gatherer is not None and self._gatherer.on_host
         self._passes = cache(batching.passes)
         self._step_size = batching.step_size
         self._length = self._order.length
@@ -81,8 +83,8 @@ class IndexedFeed:
 
     def _loader(self, steps: range, stack: ExitStack) -> Callable[..., list[Piece]]:
         batching, fetcher = self._batching, Fetcher(self._data)
-        gather, ready = tensor_gatherer(self._data, batching.device), None
-        if gather is None and batching.workers:
+        gatherer, ready = self._gatherer, None
+        if gatherer is None and batching.workers:
             pin = batching.device.type == "cuda"
             pool = worker_batches(fetcher, self._tickets(steps), batching.workers, pin=pin)
             ready = stack.enter_context(pool)
@@ -94,8 +96,8 @@ class IndexedFeed:
                     batch = next(ready)
                 else:
                     indices = self._order.indices(epoch, start + offset, start + offset + size)
-                    if gather is not None:
-                        batch = gather(indices)
+                    if gatherer is not None:
+                        batch = gatherer.gather(indices)
                     else:
                         batch = fetcher[self._ticket(step, offset, indices)]
                 pieces.append(Piece(batch, offset, size if real else 0))

@@ -20,6 +20,7 @@ from onward.tree import digest
 
 class StreamFeed:
     steps_per_epoch = None
+    gives_host_tensors = False
 
     def __init__(self, data: Data, batching: Batching) -> None:
         self._data, self._stream, self._batching = data, data.dataset, batching
