@@ -270,6 +270,40 @@ def test_several_optimizers_a_closure_and_a_stream():
     assert ["replayed" in note for note in report.notes] == [True]
 
 
+def test_a_callback_that_fits_a_model_of_its_own():
+    report = audit.check(
+        script("""
+            class Prober(Callback):
+                def on_validation_end(self, run, metrics):
+                    head = nn.Linear(2, 1)
+                    state = TrainState(head, torch.optim.SGD(head.parameters()))
+                    brief = TrainingConf(max_steps=2, device="cpu")
+                    trainer = Trainer(state, loss_fn, data, brief, run_dir="head")
+                    metrics["head"] = trainer.fit().metrics["train/loss"]
+            callbacks = [Prober(), PerformanceCallback(warmup=0)]
+            callbacks[0].everyone, callbacks[0].unused = callbacks, nn.LazyLinear(1)
+        """)
+    )
+    assert (report.ok, report.steps, report.notes) == (True, 12, ())
+    assert not Path("head").exists()
+
+
+def test_a_graph_with_a_huge_sparse_matrix():
+    found = difference("""
+        class Graph:
+            own = np.random.default_rng(0)
+            def __init__(self, examples):
+                self.x = torch.stack([x for x, _ in examples])
+                edge = torch.tensor(self.own.integers(10**6, size=(2, 1)))
+                self.edges = torch.sparse_coo_tensor(edge, [1.0], (10**6, 10**6))
+            def to(self, device): return self
+        data, validation = Data(data, collate_fn=Graph), None
+        def loss_fn(model, graph): return model(graph.x).square().mean()
+    """)
+    assert where(found) == ("restarted", 8, "batch", "batch.edges in call 1 of loss_fn")
+    assert "private generator" in found.cause
+
+
 def test_the_digits_recipe_passes_and_writes_nothing():
     report = audit.check("digits", ["loggers=[csv]", "run_dir=mine"])
     assert (report.ok, report.notes) == (True, ())

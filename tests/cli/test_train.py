@@ -1,7 +1,9 @@
 """`onward train` on a user's own YAML, and a user's own `@hydra.main` script."""
 
 import csv
+import re
 import runpy
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,8 @@ import support
 import torch
 import yaml
 from cli.forked import onward, python
+
+from onward import StopCriterionConf, VariationalTraining
 
 
 def test_a_yaml_job_equals_a_plain_loop(job):
@@ -146,3 +150,20 @@ def test_a_users_hydra_script_with_multirun(job):
     printed = python(script, "lr=1e-2", "training.max_steps=100", *stop)
     assert "Resuming at step 6" in printed
     assert support.checkpoint_steps("runs/0.01")[-1] == 12
+
+
+def test_the_files_in_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    manual = (support.ROOT / "docs" / "config.md").read_text(encoding="utf-8")
+    for name, text in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", manual, re.DOTALL):
+        Path(name).write_text(text)
+    onward("train", "job.yaml")
+    onward("train", "built.yaml")
+    python("train.py", "--multirun", "lr=1e-3,1e-2")
+    for run in ("job", "built", "lr-0.001", "lr-0.01"):
+        assert support.checkpoint_steps(f"runs/{run}") == [200]
+    assert onward("check", "train.py", "lr=0.1").splitlines()[-1].startswith("Passed")
+    assert not Path("runs/lr-0.1").exists()
+
+    keys = {*asdict(VariationalTraining(test_function="legendre")), *asdict(StopCriterionConf())}
+    assert keys - {*re.findall(r"^\| `(\w+)", manual, re.MULTILINE)} == set()

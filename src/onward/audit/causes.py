@@ -90,7 +90,7 @@ def left_out(scheduler: str) -> str:
 
 
 def harmless_so_far(lost: Lost) -> str:
-    return f"{_changes(lost)} That changed nothing in these steps. If it can later: {_remedy(lost)}"
+    return f"{_changes(lost)} That did no harm in these steps, but it may later. {_remedy(lost)}"
 
 
 def _private_generator(names: Iterable[str]) -> str:

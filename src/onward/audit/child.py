@@ -16,7 +16,7 @@ from onward.audit.trace import Plan, Trace, is_script
 from onward.conf import as_training_conf
 from onward.errors import OnwardError, OnwardWarning
 from onward.runfolder import RunFolder
-from onward.trainer import Trainer
+from onward.trainer import Result, Trainer
 
 
 def main(plan: Plan) -> None:
@@ -59,9 +59,12 @@ def _collect_warnings(notes: list[str]) -> None:
 def _divert_trainers(plan: Plan, trace: Trace) -> None:
     """Give every Trainer the scratch folder, no loggers and a probe. The first fit is the last."""
     init, fit = Trainer.__init__, Trainer.fit
+    training = False
 
     def diverted_init(*args: Any, **kwargs: Any) -> None:
         given = inspect.signature(init).bind(*args, **kwargs).arguments
+        if training:  # A callback's own Trainer is part of what is being checked.
+            return init(**given | {"run_dir": None, "loggers": ()})
         callbacks, loss_fn = given.get("callbacks", ()), given["loss_fn"]
         if not isinstance(callbacks, Iterable) or isinstance(callbacks, Mapping):
             return init(*args, **kwargs)  # It says what is wrong.
@@ -78,7 +81,11 @@ def _divert_trainers(plan: Plan, trace: Trace) -> None:
         }
         return init(**given)
 
-    def diverted_fit(trainer: Trainer) -> NoReturn:
+    def diverted_fit(trainer: Trainer) -> Result:
+        nonlocal training
+        if training:
+            return fit(trainer)
+        training = True
         try:
             fit(trainer)
         except Enough:

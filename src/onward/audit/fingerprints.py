@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from onward.audit.trace import GENERATOR, Fingerprints
 from onward.distributed import local
@@ -49,7 +50,9 @@ def of_object(name: str, root: Any, opaque: tuple[type, ...], seen: dict[int, An
         if not pending:
             break
         path, node = pending.popleft()
-        if isinstance(node, torch.Tensor | np.ndarray) and np.prod(node.shape) > _SAMPLE_ELEMENTS:
+        if isinstance(node, np.ndarray) and node.size > _SAMPLE_ELEMENTS:
+            continue
+        if isinstance(node, torch.Tensor) and (is_lazy(node) or node.numel() > _SAMPLE_ELEMENTS):
             continue
         if (text := _leaf(node)) is not None:
             found[path] = text
@@ -65,7 +68,7 @@ def of_object(name: str, root: Any, opaque: tuple[type, ...], seen: dict[int, An
 
 def _leaf(node: Any) -> str | None:
     if isinstance(node, torch.Tensor):
-        return None if node.is_meta or node.is_nested else _array(local(node))
+        return None if node.is_meta else _tensor(local(node))
     if isinstance(node, np.ndarray | np.generic):
         return _hash(node.tolist()) if node.dtype.hasobject else _array(node)
     if node is None or isinstance(node, int | float | complex):
@@ -75,6 +78,17 @@ def _leaf(node: Any) -> str | None:
     if (state := _generator_state(node)) is not None:
         return f"{GENERATOR} {_hash(state)}"
     return None
+
+
+def _tensor(tensor: torch.Tensor) -> str:
+    if tensor.is_nested:
+        return f"nested {_hash(tensor.unbind())}"
+    if tensor.is_quantized:
+        return _array(tensor.dequantize())
+    if tensor.layout != torch.strided:  # Made dense, a graph's adjacency might not fit in memory.
+        entries = tensor.to_sparse_coo().coalesce()
+        return f"sparse{[*tensor.shape]} {_hash([entries.indices(), entries.values()])}"
+    return _array(tensor)
 
 
 def _array(array: Any) -> str:

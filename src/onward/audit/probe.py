@@ -163,7 +163,8 @@ class Probe(Callback):
         ]
 
     def _held(self, run: Run) -> Fingerprints:
-        seen: dict[int, Any] = {id(self): self}
+        own = [*map(id, self._own_callbacks())]
+        seen = {id(item): item for item in (self, *self._given["callbacks"]) if id(item) not in own}
         found = of_object("the model", run.state.model, _OPAQUE, seen)
         for name, root in self._roots():
             found |= of_object(name, root, _OPAQUE, seen)
