@@ -29,7 +29,7 @@ srun torchrun \
 code=$?
 
 # torchrun's exit code is the same for a signal and for a bug. The run folder knows which it was.
-if [[ $(status) == *'"detail": "SIGUSR1"'* && $(step) != "$step_before" ]]; then
+if [[ $(status) == *'"state": "interrupted", "detail": "SIGUSR1"'* && $(step) != "$step_before" ]]; then
     exec scontrol requeue "$SLURM_JOB_ID"
 fi
 exit $code
