@@ -49,8 +49,8 @@ class Request:
     def __post_init__(self) -> None:
         def check(key: str, kind: type, least: float, most: float, wanted: str) -> None:
             value = getattr(self, key)
-            fits = isinstance(value, int | kind) and math.isfinite(value) and least <= value <= most
-            if not fits or isinstance(value, bool):
+            is_number = isinstance(value, (int, kind)) and not isinstance(value, bool)
+            if not is_number or not least <= value <= most or value == math.inf:
                 raise InputError(f"{key} must be {wanted}, not {value!r}.")
 
         check("max_tokens", int, 1, MAX_TOKENS, f"a whole number from 1 to {MAX_TOKENS:,}")

@@ -3,7 +3,6 @@ import sys
 from dataclasses import replace
 
 import pytest
-import support
 import torch
 from text_support import BRIEF, SMALL, build, write_model, write_text
 
@@ -116,10 +115,10 @@ def test_the_seed_and_the_prompt_decide_a_sample(runs, generate, tmp_path):
     assert generate(runs / "gpt", "-p", "my café", "--seed", 1).out != alone.out
 
 
-def test_the_command_uses_the_saved_weights_and_changes_nothing(runs):
+def test_the_command_uses_the_saved_weights_and_changes_nothing(runs, generate):
     run = runs / "gpt"
     before = {path: path.stat().st_mtime_ns for path in run.rglob("*")}
-    printed = support.onward("generate", run, "--json", "--temperature", 0, "--max-tokens", 20)
+    printed = generate(run, "--json", "--temperature", 0, "--max-tokens", 20).out
     job, _ = build("gpt", *SMALL, f"data.path={runs / 'text.txt'}")
     job.state.restore_checkpoint(run)
     chunks = stream(job, [Request(0, max_tokens=20, temperature=0)])

@@ -91,6 +91,7 @@ def counts(outputs):
     return [figures[f"num_{key}"] for key in ("prompt_tokens", "generated_tokens", "samples")]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of completions.create
 def test_whole_responses(client):
     outputs = [
         chat(client, "abc", 5),

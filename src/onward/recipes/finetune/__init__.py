@@ -74,7 +74,7 @@ def build(config: Any, place: Callable[[nn.Module], nn.Module]) -> Job:
     template, revision = settings.path(config, "model.template"), config.model.revision
 
     model, tokenizer = load_pretrained(str(config.model.name), revision and str(revision))
-    chat = Chat(tokenizer, template and read_text(template, max_bytes=MAX_TEMPLATE_BYTES))
+    chat = Chat(tokenizer, read_text(template, max_bytes=MAX_TEMPLATE_BYTES) if template else None)
     # The exported model should stop where it has learned to.
     own = model.generation_config.eos_token_id
     stops = chat.stop_tokens | ({own} if isinstance(own, int) else set(own or ()))

@@ -69,17 +69,12 @@ class Chat:
         whole = self.tokenizer(
             text, return_offsets_mapping=True, split_special_tokens=False, **options
         )
-        tokens, labels = [], []
+        tokens: list[int] = []
+        labels: list[int] = []
         for token, (start, end) in zip(whole.input_ids, whole.offset_mapping, strict=True):
             parts = [token]
-            if (
-                token in self._controls
-                and self._control.search(text[start:end])
-                and (text[start:end] != twin[start:end])
-            ):
-                parts = self.tokenizer(
-                    text[start:end], split_special_tokens=True, **options
-                ).input_ids
+            if token in self._controls and (typed := text[start:end]) != twin[start:end]:
+                parts = self.tokenizer(typed, split_special_tokens=True, **options).input_ids
             tokens += parts
             # Some tokenizers give a space no width, and place it at its end.
             learned = any(in_answer[start:end] if start < end else in_answer[end - 1 : end])

@@ -1,6 +1,7 @@
 """Loading a Hugging Face model without running its code, and saving one."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +16,15 @@ from onward.files import flush_to_disk, writing
 
 with needs_extra("recipes"):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils.logging import disable_progress_bar
 
 
 def load_pretrained(name: str, revision: str | None) -> tuple[Any, Any]:
     """The model, in float32, and its tokenizer."""
     # Or transformers would ask a service on the Hub to convert a model that has only pickles.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    if sys.stderr is None or not sys.stderr.isatty():
+        disable_progress_bar()
     name = str(Path(name).expanduser()) if name.startswith("~") else name
     options: dict[str, Any] = {"revision": revision, "trust_remote_code": False}
     try:
@@ -29,10 +33,10 @@ def load_pretrained(name: str, revision: str | None) -> tuple[Any, Any]:
         named = getattr(config, "transformers_weights", None)
         if named and ".safetensors" not in named:
             raise ValueError(f"its weights are in {named}")
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
         )
-        tokenizer = AutoTokenizer.from_pretrained(name, **options)
+        (model, report), tokenizer = loaded, AutoTokenizer.from_pretrained(name, **options)
         if report["missing_keys"]:
             raise ValueError(f"it has no weights for {some(sorted(report['missing_keys']))}")
     except (OSError, ValueError, SafetensorError) as error:

@@ -56,8 +56,8 @@ class Layer(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         # As an image of one row with its channels last, x needs no copy.
         mixed = self.neighbours(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, 0]
-        x = self.block(x + mixed)
-        return x
+        attended: Tensor = self.block(x + mixed)
+        return attended
 
 
 class Denoiser(nn.Module):

@@ -34,7 +34,7 @@ class Alphabet(nn.Module):
         super().__init__()
         self.characters = "".join(sorted(set(text)))
         self.register_buffer("code_points", torch.tensor([*map(ord, self.characters)]))
-        self.register_load_state_dict_pre_hook(_refuse_another_alphabet)
+        self.register_load_state_dict_pre_hook(_refuse_another_alphabet)  # type: ignore[no-untyped-call]
 
     def __len__(self) -> int:
         return len(self.characters)

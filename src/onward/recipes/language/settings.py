@@ -48,11 +48,12 @@ def adamw(config: Any, model: nn.Module) -> torch.optim.AdamW:
     )
     first, second = (number(config, f"optimizer.betas.{index}", below=1) for index in (0, 1))
     weights = [weight for weight in model.parameters() if weight.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for weight in weights if weight.dim() >= 2]},
+        {"params": [weight for weight in weights if weight.dim() < 2], "weight_decay": 0.0},
+    ]
     return torch.optim.AdamW(
-        [
-            {"params": [weight for weight in weights if weight.dim() >= 2]},
-            {"params": [weight for weight in weights if weight.dim() < 2], "weight_decay": 0.0},
-        ],
+        groups,
         lr=number(config, "optimizer.lr"),
         betas=(first, second),
         weight_decay=number(config, "optimizer.weight_decay"),

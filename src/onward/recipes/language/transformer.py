@@ -58,15 +58,15 @@ class Block(nn.Module):
         self.mlp_norm = nn.LayerNorm(width, bias=False)
         self.up = _linear(width, 4 * width, _INITIAL_STD)
         self.down = _linear(4 * width, width, branch_std)
-        self.dropout = nn.Dropout(shape.dropout)
+        self.dropout = shape.dropout
 
     def forward(self, x: Tensor) -> Tensor:
         qkv = self.qkv(self.attention_norm(x)).unflatten(2, (3, self.heads, -1))
         query, key, value = (part.transpose(1, 2) for part in qkv.unbind(2))
-        dropout = self.dropout.p if self.training else 0.0
+        dropout = self.dropout if self.training else 0.0
         heard = F.scaled_dot_product_attention(
             query, key, value, dropout_p=dropout, is_causal=self.causal
         )
-        x = x + self.dropout(self.merge(heard.transpose(1, 2).flatten(2)))
-        x = x + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(x)))))
-        return x
+        x = x + F.dropout(self.merge(heard.transpose(1, 2).flatten(2)), dropout)
+        change: Tensor = self.down(F.gelu(self.up(self.mlp_norm(x))))
+        return x + F.dropout(change, dropout)
