@@ -128,7 +128,7 @@ def test_the_pace_counts_this_start_only_and_forgets_the_warm_up(tmp_path, monke
 def test_the_bar_starts_at_the_resumed_step_and_leaves_only_text_behind(tmp_path, terminal):
     train(tmp_path, max_steps=10)
     with terminal() as screen:
-        bar = r"step 16/20  [━╸╺]+  \S+ examples/s  .+ left\nloss \S+  accuracy 0.5  lr 0.125$"
+        bar = r"step 16/20  [━╸╺]+  loss \S+  accuracy 0.5  lr 0.125  \S+ ex/s  .+ left$"
         train(
             tmp_path,
             {11: lambda: screen.wait_for("step 11/20  ━"), 16: lambda: screen.wait_for(bar)},
@@ -139,16 +139,33 @@ def test_the_bar_starts_at_the_resumed_step_and_leaves_only_text_behind(tmp_path
     assert screen.rows()[2].startswith("step 20/20  loss ")
 
 
-@pytest.mark.parametrize("columns", [12, 30, 64])
-def test_the_bar_fits_a_narrow_window(columns, terminal):
+@pytest.mark.parametrize(
+    ("columns", "bar"),
+    [
+        (7, r"step 7/"),
+        (30, r"step 7/20  loss \S+"),
+        (80, r"step 7/20  [━╸╺]+  loss \S+  (accuracy 0.5  )?lr 0.125  \S+ ex/s  [^\n]+ left"),
+    ],
+)
+def test_a_narrow_bar_keeps_what_matters_and_the_rest_gets_lines(columns, bar, terminal):
     def look():
-        rows = screen.wait_for(r"step 7/20.*loss")
-        assert max(map(len, rows[1:])) <= columns
-        assert len(rows[1:]) <= 6
+        assert len(screen.wait_for(rf"\n{bar}$")[-1]) <= columns
 
     with terminal(columns) as screen:
         train(at={7: look}, figures={f"a_rather_long_name_{n}": n for n in range(30)})
+    assert sum("a_rather_long_name_29 29" in row for row in screen.rows()) == 4
     assert not any("━" in row for row in screen.rows())
+
+
+def test_the_bar_erases_nothing_that_was_written_past_it(terminal):
+    def write():
+        screen.wait_for("step 7/20.*loss")
+        os.write(sys.stdout.fileno(), b"from another rank\nand more\n")
+        screen.wait_for("and more\nstep 7/20")
+
+    with terminal() as screen:
+        train(at={7: write})
+    assert "from another rank\nand more\n" in "\n".join(screen.rows())
 
 
 def test_what_the_users_code_prints_comes_out_as_it_was(terminal):

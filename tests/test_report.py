@@ -254,7 +254,7 @@ def test_in_chromium(marked_up, tmp_path):
         onload = () => document.body.dataset.seen = JSON.stringify({
             chart: height > 100,
             curve: getComputedStyle(at("[data-run]")).display,
-            pictures: [...document.images].map((image) => [image.naturalWidth, image.offsetWidth > 0]),
+            pictures: [...document.images].map((img) => [img.naturalWidth, img.offsetWidth > 0]),
         });
     """
     html = page.read_text("utf-8").replace("script-src ", "script-src 'nonce-reader' ")

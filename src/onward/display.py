@@ -14,8 +14,7 @@ if TYPE_CHECKING:
     from onward.hooks import Run
 
 _GAP = "  "
-_NARROWEST_BAR, _WIDEST_BAR = 10, 30
-_FIGURE_ROWS = 3
+_STOPPING = "Stopping after this step. Ctrl-C again quits without saving."
 
 
 def printable(text: str) -> str:
@@ -131,8 +130,10 @@ class Display:
 
     def training(self, figures: Mapping[str, float]) -> None:
         self._figures = _losses_first({k.removeprefix("train/"): v for k, v in figures.items()})
-        if self._live is None or self._run.is_last_step:  # The bar vanishes at the end.
-            self._say_figures(self._figures, self._pace())
+        # The bar vanishes at the end, and may have no room for all of them.
+        shown = self._beside_the_bar(self._live.console.width) if self._live is not None else []
+        if not shown or self._run.is_last_step or not {*_each_figure(self._figures)} <= {*shown}:
+            self._say_figures(self._figures, [] if shown else self._pace())
 
     def validation(self, metrics: Mapping[str, float]) -> None:
         self._say_figures(_losses_first(metrics), [])
@@ -153,7 +154,7 @@ class Display:
     def _read(self) -> _Reading:
         return _Reading(self._run.step, self.examples, time.monotonic())
 
-    def _pace(self) -> list[str]:
+    def _pace(self, unit: str = "examples/s") -> list[str]:
         """Throughput and time left. They stand still during a step, however long it takes."""
         run, readings, now = self._run, self._readings, self._read()
         if now.step > readings[-1].step and now.examples > readings[-1].examples:
@@ -163,44 +164,45 @@ class Display:
         if (seconds := last.time - first.time) <= 0:
             return []
         rate = (last.examples - first.examples) / seconds
-        pace = [f"{rate:,.0f} examples/s" if rate >= 100 else f"{rate:.3g} examples/s"]
+        pace = [f"{rate:,.0f} {unit}" if rate >= 100 else f"{rate:.3g} {unit}"]
         if run.max_steps is not None and not run.is_last_step:
             left = (run.max_steps - last.step) * seconds / (last.step - first.step)
             pace.append(f"{format_duration(left)} left")
         return pace
 
+    def _bar_width(self, width: int) -> int:
+        return 0 if self._run.max_steps is None or width < 60 else min(30, (width - 48) // 4)
+
+    def _beside_the_bar(self, width: int) -> list[str]:
+        """What there is room for, the most wanted first: loss, time left, throughput, rate."""
+        figures, pace = _each_figure(self._figures), self._pace("ex/s")
+        rates = [figure for figure in figures[1:] if figure.startswith("lr ")]
+        bar = self._bar_width(width)
+        room, chosen = width - len(self._position()) - (bar and bar + len(_GAP)), set()
+        for part in dict.fromkeys([*figures[:1], *pace[::-1], *rates, *figures[1:]]):
+            if (room := room - len(_GAP + part)) >= 0:
+                chosen.add(part)
+        return [part for part in (*figures, *pace) if part in chosen]
+
     def _draw(self, width: int) -> "RenderableType":
-        from rich.console import Group
+        """One row only. Other ranks and logging handlers write past Rich, and redrawing several
+        rows would erase what they wrote."""
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
-        def line(text: str, style: str = "") -> Text:
-            row = Text(text, style)
-            row.truncate(width, overflow="ellipsis")
-            return row
-
-        position, pace = self._position(), self._pace()
-        rows: list[RenderableType] = []
-        # As wide as the text can get, so that the bar keeps its size and its place.
-        room = width - len(position) - len("  1,000,000 examples/s  59 min 59 s left  ")
-        if room < _NARROWEST_BAR:
-            room, beside, below = width - len(position + _GAP), [], pace
-        else:
-            beside, below = pace, []
-        if room < _NARROWEST_BAR or self._run.max_steps is None:
-            rows += map(line, _pack([position, *pace], width))
-        else:
-            bar = ProgressBar(self._run.max_steps, self._run.step, width=min(room, _WIDEST_BAR))
-            top = Table.grid(padding=(0, len(_GAP)))
-            top.add_row(line(position, "bold"), bar, *map(line, beside))
-            rows += [top, *map(line, _pack(below, width))]
-        figures = _pack(_each_figure(self._figures), width)
-        rows += [line(row, "cyan") for row in figures[:_FIGURE_ROWS]]
+        cells: list[RenderableType] = [Text(self._position(), "bold")]
         if self.is_leaving():
-            notice = ["Stopping after this step.", "Ctrl-C again quits without saving."]
-            rows += [line(row, "yellow") for row in _pack(notice, width)]
-        return Group(*rows)
+            cells = [Text(_STOPPING, "yellow")]
+        else:
+            if bar := self._bar_width(width):
+                cells.append(ProgressBar(self._run.max_steps, self._run.step, width=bar))
+            cells += map(Text, self._beside_the_bar(width))
+        row = Table.grid(padding=(0, len(_GAP)))
+        for _ in cells:
+            row.add_column(no_wrap=True, overflow="crop")
+        row.add_row(*cells)
+        return row
 
 
 def _bypass_the_bar() -> None:

@@ -38,13 +38,11 @@ class Source:
         """What a kill, or a logger's late arrival, has kept from a tool that has up to `step`."""
         if self._folder is None:
             return
-        for newest, _ in self._folder.records_backwards():
-            if newest["step"] <= step:
-                return
-            break
-        for line in self._folder.records():
-            if line["step"] > step:
-                yield line["step"], figures_of(line)
+        newest = next((line["step"] for line, _ in self._folder.records_backwards()), step)
+        if newest > step:  # Usually nothing is missing, and a long log needn't be read.
+            for line in self._folder.records():
+                if line["step"] > step:
+                    yield line["step"], figures_of(line)
 
     def settings(self) -> dict[str, Any]:
         if self._folder is None:

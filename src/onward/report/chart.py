@@ -35,7 +35,7 @@ class _Axis:
         self._start, self._end, self._log = start, end, log
         scaled = [*map(self._scale, values)] or [0]
         self._low, self._high = min(scaled), max(scaled)
-        if self._high - self._low <= max(abs(self._high) * 1e-9, 1 / _LARGEST):
+        if self._high - self._low <= max(abs(self._high) * 1e-7, 1 / _LARGEST):
             margin = abs(self._high) / 10 if abs(self._high) > 1 / _LARGEST and not log else 1
             self._low, self._high = self._low - margin, self._high + margin
 
