@@ -1,7 +1,9 @@
 """What a step computes, against plain loops and closed forms."""
 
 import copy
+import functools
 from collections import namedtuple
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 import torch.nn.functional as F
 import toy
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import TensorDataset
 
 from onward import Callback, Data, Trainer, TrainingConf, TrainState, scalars, setup
@@ -392,3 +395,36 @@ def test_fitting_a_finished_state_again_does_nothing(length):
     trainer = toy.dial(torch.ones(1), **length)
     assert trainer.fit().reason == trainer.fit().reason == next(iter(length))
     assert trainer.state.model.weight == -2
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["hook", "global hook", "patch", "class patch"])
+def test_whatever_surrounds_the_optimizers_step_is_called(kind, monkeypatch):
+    def noting(step):
+        return functools.wraps(step)(lambda *args: calls.append(1) or step(*args))
+
+    def surround(run):
+        if kind == "hook":
+            optimizer.register_step_pre_hook(lambda *_: calls.append(1))
+        elif kind == "global hook":
+            cleanup.enter_context(register_optimizer_step_post_hook(lambda *_: calls.append(1)))
+        elif kind == "patch":
+            optimizer.step = noting(optimizer.step)
+
+    calls, trainer = (
+        [],
+        toy.dial(torch.ones(1), max_steps=5, options={"callbacks": [toy.At(2, surround)]}),
+    )
+    optimizer = trainer.state.optimizer
+    if kind == "class patch":
+        monkeypatch.setattr(torch.optim.SGD, "step", noting(torch.optim.SGD.step))
+    trainer.state.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 9)
+    with ExitStack() as cleanup:
+        trainer.fit()
+    assert len(calls) == (5 if kind == "class patch" else 3) and trainer.state.model.weight == -5
+
+
+def test_the_profiler_sees_the_optimizers_step():
+    with torch.profiler.profile() as profile:
+        toy.dial(torch.ones(1), max_steps=2).fit()
+    assert [event.name for event in profile.events()].count("Optimizer.step#SGD.step") == 2

@@ -24,6 +24,7 @@ from onward.journal import Journal
 from onward.keeper import NEW_RUN, Keeper
 from onward.loggers import Logger
 from onward.loss import Loss
+from onward.optimizers import weights_of
 from onward.progress import Progress
 from onward.step import Stepper
 from onward.weights import load_weights
@@ -109,7 +110,7 @@ class Fit:
                 state.record.set(load_weights(state.model, init_from))
             if self.world.size > 1:
                 optimizers = state_io.by_name(state.optimizer).values()
-                held = [w for item in optimizers for g in item.param_groups for w in g["params"]]
+                held = [w for item in optimizers for w in weights_of(item)]
                 weights = {id(w): w for w in (*state.model.parameters(), *held)}
                 broadcast_from_first([*weights.values(), *state.model.buffers()])
             state.record.adopt_buffers()

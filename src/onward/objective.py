@@ -1,7 +1,6 @@
 """The one primitive of training: optimize this loss with this optimizer, on this step's pieces."""
 
 import copy
-import inspect
 import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -15,6 +14,7 @@ from onward.data.work import Piece
 from onward.distributed import World, is_sharded
 from onward.errors import InputError
 from onward.loss import Loss
+from onward.optimizers import Update, needs_closure, weights_of
 from onward.precision import LossScale
 from onward.replicas import Replicas, start_sum
 from onward.scalars import Means, Scalar, as_scalar, is_asynchronous
@@ -51,11 +51,6 @@ class _Rejected(Exception):
     """Leaves an optimizer's step from inside its closure."""
 
 
-def needs_closure(optimizer: Any) -> bool:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    return closure is not None and closure.default is inspect.Parameter.empty
-
-
 class Objective:
     def __init__(
         self,
@@ -69,20 +64,17 @@ class Objective:
         """`turn` is this objective's place among several, or None if it is the only one."""
         self.loss, self.schedule, self.optimizer = loss, schedule, schedule.optimizer
         self._conf, self._ranks, self._device, self._turn = conf, world.size, device, turn
-        self._rank = world.rank
+        self._rank, self._update = world.rank, Update(self.optimizer)
         own_kind = not type(self.optimizer).__module__.startswith("torch.optim.")
         self._may_draw = own_kind or world.size > 1  # torch's draw nothing, but their hooks might
         self._closure = needs_closure(self.optimizer)
         self._replicas = Replicas() if world.size > 1 else None
-        self._sharded = any(map(is_sharded, self._weights()))
+        self._sharded = any(map(is_sharded, weights_of(self.optimizer)))
         self._finite = gradients.FiniteCheck()
         float16 = conf.amp and conf.amp_dtype == "float16"
         self.scale = LossScale(conf.amp_init_scale) if float16 else None
         self.may_skip = float16 or conf.on_nonfinite == "skip"
         self._asynchronous = is_asynchronous(device)
-
-    def _weights(self) -> list[torch.Tensor]:
-        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     def optimize(self, step: int, pieces: list[Piece], examples: int) -> Outcome:
         if self._closure:
@@ -92,7 +84,7 @@ class Objective:
             if outcome.verdict is Verdict.APPLY:
                 if self._may_draw:
                     self._seed_update(step)
-                self.optimizer.step()
+                self._update.apply()
         if outcome.verdict is Verdict.APPLY:
             self.schedule.step()
         return outcome
@@ -103,7 +95,7 @@ class Objective:
 
     def _gradient(self, step: int, pieces: list[Piece], examples: int) -> Outcome:
         """Leave in `.grad` the clipped gradient of the weighted mean over the whole step."""
-        weights, replicas, outcome = self._weights(), self._replicas, Outcome()
+        weights, replicas, outcome = weights_of(self.optimizer), self._replicas, Outcome()
         for weight in weights:
             weight.grad = None
         inputs = None
@@ -199,7 +191,7 @@ class Objective:
     def _step_with_closure(self, step: int, pieces: list[Piece], examples: int) -> Outcome:
         """The figures are those of the first evaluation, as for any other optimizer."""
         outcomes: list[Outcome] = []
-        weights, saved = self._weights(), None
+        weights, saved = weights_of(self.optimizer), None
         if self.may_skip:  # A later evaluation may fail after the weights have moved.
             saved = (
                 [w.detach().clone() for w in weights],

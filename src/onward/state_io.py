@@ -11,6 +11,7 @@ from onward.checkpoint.reader import Checkpoint
 from onward.distributed import World
 from onward.errors import CheckpointError, InputError, some, warn
 from onward.modules import bare_name, bare_state, load_bare_state
+from onward.optimizers import weights_of
 from onward.weights import layout, layout_differences
 
 if TYPE_CHECKING:
@@ -146,7 +147,7 @@ def _restore_module(module: nn.Module, checkpoint: Checkpoint, name: str) -> Non
 
 
 def _restore_optimizer(optimizer: Any, checkpoint: Checkpoint, name: str) -> None:
-    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    weights = weights_of(optimizer)
     saved = checkpoint.read(name, like={"state": dict(enumerate(weights))})
     optimizer.load_state_dict(saved)
     # torch casts all state but "step" to its parameter's dtype. That would round float32 moments

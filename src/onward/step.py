@@ -15,7 +15,8 @@ from onward.errors import InputError, NonFiniteError, some
 from onward.hooks import Run
 from onward.loss import Loss
 from onward.modules import Buffers
-from onward.objective import Objective, Outcome, Verdict, needs_closure
+from onward.objective import Objective, Outcome, Verdict
+from onward.optimizers import needs_closure, weights_of
 from onward.record import RECORD_KEYS
 from onward.replicas import start_sum
 from onward.scalars import Means
@@ -45,8 +46,7 @@ def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World)
                 "A model that is sharded with fully_shard trains with one ordinary optimizer. For "
                 "several optimizers or L-BFGS, leave fully_shard out: they work with replicas."
             )
-        held = [w for item in optimizers for group in item.param_groups for w in group["params"]]
-        if not any(map(is_sharded, held)):
+        if not any(is_sharded(weight) for item in optimizers for weight in weights_of(item)):
             raise InputError(
                 "Build the optimizer after fully_shard, which replaces the parameters."
             )

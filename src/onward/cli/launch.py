@@ -1,5 +1,6 @@
 """`python -m onward.cli.launch RANKS ARGS...`: run `onward ARGS...` under torchrun, locally."""
 
+import logging
 import os
 import sys
 
@@ -15,6 +16,7 @@ def launch(ranks: str, *arguments: str) -> int:
     options += ["--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"]
     # By default torchrun kills the ranks 30 s after a signal, whether or not they have saved.
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")
+    logging.disable(logging.WARNING)  # It narrates each signal that it passes on.
     try:
         torchrun([*options, "-m", "onward", *arguments])
     except SignalException as error:
