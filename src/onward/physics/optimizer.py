@@ -47,12 +47,12 @@ class AdamThenLBFGS(torch.optim.Adam):
         **adam: Any,
     ) -> None:
         super().__init__(params, **adam)
+        if history is not None:
+            history = checks.whole(history, "history", most=MAX_HISTORY)
         settings = {
             "adam_steps": checks.whole(adam_steps, "adam_steps", 0),
             "iterations": checks.whole(iterations, "iterations"),
-            "history": None
-            if history is None
-            else checks.whole(history, "history", 1, MAX_HISTORY),
+            "history": history,
         }
         self.param_groups[0].update(settings)
         size = sum(weight.numel() for weight in self._trained())
