@@ -64,7 +64,8 @@ def _divert_trainers(plan: Plan, trace: Trace) -> None:
     def diverted_init(*args: Any, **kwargs: Any) -> None:
         given = inspect.signature(init).bind(*args, **kwargs).arguments
         if training:  # A callback's own Trainer is part of what is being checked.
-            return init(**given | {"run_dir": None, "loggers": ()})
+            given.update(run_dir=None, loggers=())
+            return init(**given)
         callbacks, loss_fn = given.get("callbacks", ()), given["loss_fn"]
         if not isinstance(callbacks, Iterable) or isinstance(callbacks, Mapping):
             return init(*args, **kwargs)  # It says what is wrong.

@@ -22,7 +22,7 @@ class Comparison:
         self._notes = [*straight.notes, *repeated.notes]
         self._measured: list[str] = []
         self.difference: Difference | None = None
-        for step, kind, name, *values in _differences(straight, repeated, straight.first):
+        for step, kind, name, values in _differences(straight, repeated, straight.first):
             # The name alone isn't enough: a diffusion's "timestep" must still resume exactly.
             if kind in ("logged value", "saved state") and _MEASURED.search(name):
                 self._measured.append(name)
@@ -36,7 +36,7 @@ class Comparison:
         self._notes += restarted.notes
         lost, for_good = self._lost(restarted)
         schedulers = [name for name in for_good if name.startswith("scheduler ")]
-        for step, kind, name, *values in _differences(straight, restarted, restart):
+        for step, kind, name, values in _differences(straight, restarted, restart):
             replayed = step > restart or kind in (*STATE, "logged value")
             if replayed and name not in self._measured:
                 cause = causes.of_restart(step, kind, for_good | lost, schedulers, straight)
@@ -44,10 +44,10 @@ class Comparison:
                 return
         if schedulers:
             name = schedulers[0].removeprefix("scheduler ")
-            values, cause = [*lost[schedulers[0]]], causes.left_out(name)
+            values, cause = lost[schedulers[0]], causes.left_out(name)
         elif restarted.idle_schedulers:
             name = restarted.idle_schedulers[0]
-            values, cause = ["(not stepped yet)", "(not restored)"], causes.left_out(name)
+            values, cause = ("(not stepped yet)", "(not restored)"), causes.left_out(name)
         else:
             self._notes += [causes.harmless_so_far(for_good)] if for_good else []
             return
@@ -72,14 +72,14 @@ class Comparison:
         return (*dict.fromkeys(self._notes), *measured)
 
 
-def _differences(a: Trace, b: Trace, first: int) -> Iterator[tuple[int, str, str, str, str]]:
+def _differences(a: Trace, b: Trace, first: int) -> Iterator[tuple[int, str, str, tuple[str, str]]]:
     """The step, kind, name and two values of each, with causes before their effects."""
     for step in range(first, max(a.last, b.last) + 1):
         for kind in KINDS:
             ours, theirs = a.get(step, kind), b.get(step, kind)
             for name in _unequal(ours, theirs):
                 if not name.startswith("performance/"):
-                    yield step, kind, name, ours.get(name, _ABSENT), theirs.get(name, _ABSENT)
+                    yield step, kind, name, (ours.get(name, _ABSENT), theirs.get(name, _ABSENT))
 
 
 def _unequal(a: Fingerprints, b: Fingerprints) -> list[str]:

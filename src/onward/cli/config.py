@@ -127,7 +127,7 @@ def _prepare(path: Path, job: dict[str, Any], including: tuple[Path, ...]) -> di
             own[index] = f"onward_included_{file.stem}"
             ConfigStore.instance().store(own[index], included)
     job["defaults"] = own if "_self_" in own else [*own, "_self_"]
-    return _overlaid(whole, job) | {"defaults": chosen}
+    return {**_overlaid(whole, job), "defaults": chosen}
 
 
 def _names_its_package(file: Path) -> bool:
