@@ -14,7 +14,7 @@ from onward.recipes.flow.path import MixturePath
 from onward.recipes.language.sampling import Draft
 
 SOURCES = pytest.mark.parametrize("source", ["mask", "uniform"])
-# Two tokens that depend on each other: drawing each from its marginal is 0.39 away.
+# Two tokens that depend on each other: drawing each from its marginal is 0.5 away.
 JOINT = torch.tensor([[0.40, 0.05, 0.00], [0.00, 0.05, 0.25], [0.05, 0.20, 0.00]])
 PAIRS = torch.cartesian_prod(torch.arange(3), torch.arange(3))
 

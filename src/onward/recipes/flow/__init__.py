@@ -42,20 +42,21 @@ class Windows:
 
 
 class Layer(nn.Module):
-    """Mixes each channel with its neighbours, and then attends. With positions alone, attention
-    takes thousands of steps to find the neighbours, and the loss waits at the unigram entropy."""
+    """Mixes each channel with its neighbours, so that attention needn't first learn to find them,
+    and then attends."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        width = shape.width
-        self.neighbours = nn.Conv2d(
-            width, width, (1, 2 * _REACH + 1), padding=(0, _REACH), groups=width, bias=False
-        )
+        taps = 2 * _REACH + 1
+        kernels = torch.empty(shape.width, taps).uniform_(-(taps**-0.5), taps**-0.5)
+        self.kernels = nn.Parameter(kernels)
         self.block = Block(shape, causal=False)
 
     def forward(self, x: Tensor) -> Tensor:
         # As an image of one row with its channels last, x needs no copy.
-        mixed = self.neighbours(x[:, None].permute(0, 3, 1, 2)).permute(0, 2, 3, 1)[:, 0]
+        image, kernels = x[:, None].permute(0, 3, 1, 2), self.kernels[:, None, None]
+        mixed = F.conv2d(image, kernels, padding=(0, _REACH), groups=len(kernels))
+        mixed = mixed.permute(0, 2, 3, 1)[:, 0]
         attended: Tensor = self.block(x + mixed)
         return attended
 
