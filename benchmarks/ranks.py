@@ -23,7 +23,10 @@ def launch(ranks, function, options, **more):
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     arguments = ["-m", "benchmarks.ranks", function.__name__, json.dumps(vars(options) | more)]
-    subprocess.run([*torchrun, *arguments], check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    if function is memory_on_a_rank:  # or glibc keeps what was freed, and hides the difference
+        environment["MALLOC_MMAP_THRESHOLD_"] = "65536"
+    subprocess.run([*torchrun, *arguments], check=True, env=environment)
 
 
 def mlp(width, depth):

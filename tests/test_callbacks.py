@@ -222,3 +222,12 @@ def test_the_weight_average(validate, score):
     trainer = Trainer(state, lambda m, x: m(x), ones, TrainingConf(max_steps=3), validation=ones)
     assert trainer.fit().metrics["validation/loss"] == score
     assert (model.weight.item(), average.state_dict()["weight"].item()) == (-3, -2.125)
+
+
+def test_a_save_cannot_log(tmp_path):
+    class Talkative(Callback):
+        def on_checkpoint_save(self, run, checkpoint):
+            run.log(saved=1)
+
+    with pytest.warns(OnwardWarning, match="on_checkpoint_save logs is dropped"):
+        assert "saved" not in toy.job(tmp_path, callbacks=[Talkative()]).fit().metrics

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections import namedtuple
+from collections import Counter, namedtuple
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -377,6 +377,8 @@ def test_combinations_that_cannot_work_are_refused_at_once():
         toy.job(optimizer=torch.optim.LBFGS, amp=True)
     with pytest.raises(InputError, match="LRSchedulerCallback"):
         toy.job(scheduler=torch.optim.lr_scheduler.ReduceLROnPlateau)
+    with pytest.raises(InputError, match="lazy modules"):
+        toy.job(model=lambda: nn.LazyLinear(1))
     with pytest.raises(InputError, match="cuda:99"):
         toy.job(device="cuda:99")
 
@@ -428,3 +430,40 @@ def test_the_profiler_sees_the_optimizers_step():
     with torch.profiler.profile() as profile:
         toy.dial(torch.ones(1), max_steps=2).fit()
     assert [event.name for event in profile.events()].count("Optimizer.step#SGD.step") == 2
+
+
+def test_a_modules_own_train_method_is_called_after_validation():
+    class Merging(toy.Dial):
+        merged = False
+
+        def train(self, mode=True):
+            self.merged = not mode
+            return super().train(mode)
+
+    model = nn.Sequential(Merging())
+    toy.dial(torch.ones(1), model=model).validate(torch.ones(1))
+    assert not model[0].merged
+
+
+def test_outputs_keep_their_kind_of_mapping():
+    from transformers.modeling_outputs import CausalLMOutput
+
+    def outputs(model, x):
+        return CausalLMOutput(logits=x), Counter(seen=2)
+
+    ((result, counter),) = toy.dial(torch.ones(1)).predict(torch.ones(1), outputs)
+    assert (type(result), result.logits, counter) == (CausalLMOutput, 1, Counter(seen=2))
+
+
+def test_a_frozen_optimizer_sits_out_its_turn():
+    model = nn.ModuleDict({"a": toy.Dial().requires_grad_(False), "b": toy.Dial()})
+    optimizers = {name: torch.optim.SGD(part.parameters(), lr=1) for name, part in model.items()}
+    losses = dict.fromkeys(model, lambda m, x: m["a"](x) + m["b"](x))
+    Trainer(TrainState(model, optimizers), losses, torch.ones(1), TrainingConf(max_steps=2)).fit()
+    assert [part.weight.item() for part in model.values()] == [0, -2]
+
+
+def test_a_rate_that_is_a_tensor_is_logged_as_it_was_used():
+    trainer = toy.dial(torch.ones(1), lr=torch.tensor(1.0), max_steps=1)
+    trainer.state.scheduler = torch.optim.lr_scheduler.StepLR(trainer.state.optimizer, 1, 0.5)
+    assert trainer.fit().metrics["train/lr"] == 1

@@ -93,7 +93,50 @@ def channels_last():
     return nn.Sequential(nn.Unflatten(1, (2, 2, 1)), convolution, nn.Flatten(), toy.net())
 
 
+def with_unfreezing(run_dir, callbacks=()):
+    def frozen_body():
+        model = toy.net()
+        model[0].requires_grad_(False)
+        return model
+
+    def head_only(weights):
+        return torch.optim.AdamW([weight for weight in weights if weight.requires_grad])
+
+    def unfreeze(run):
+        model = run.state.model
+        model[0].requires_grad_(True), model[2].eval()
+        run.state.optimizer.add_param_group({"params": [*model[0].parameters()], "lr": 0.02})
+
+    options = {"model": frozen_body, "optimizer": head_only, "cosine": False}
+    return toy.job(run_dir, callbacks=[toy.At(3, unfreeze), *callbacks], **options)
+
+
+class OwnSchedule(Callback):
+    def on_fit_start(self, run):
+        run.state.optimizer.param_groups[0]["lr"] = 0.01 / (1 + run.step)
+
+    on_step_end = on_fit_start
+
+
+def with_own_schedule(run_dir, callbacks=()):
+    return toy.job(run_dir, cosine=False, callbacks=[OwnSchedule(), *callbacks])
+
+
+def quantized():
+    observer = torch.ao.quantization.MovingAveragePerChannelMinMaxObserver
+    fake = torch.ao.quantization.FakeQuantize(observer, 0, 255, ch_axis=1)
+    return nn.Sequential(toy.net(4)[:3], NotInValidation(fake), nn.Linear(4, 1))
+
+
+class NotInValidation(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x) if self.training else x
+
+
 KINDS = {
+    "unfreezing": with_unfreezing,
+    "own_schedule": with_own_schedule,
+    "quantized": partial(toy.job, model=quantized),
     "fused": partial(toy.job, model=channels_last, optimizer=partial(torch.optim.Adam, fused=True)),
     "lbfgs": partial(toy.job, optimizer=partial(torch.optim.LBFGS, lr=0.05, max_iter=3)),
     "nadam64": partial(toy.job, optimizer=torch.optim.NAdam, **in_dtype(torch.float64)),
@@ -194,7 +237,8 @@ def test_an_unseeded_model_that_dies_before_its_first_checkpoint_warns(tmp_path)
 
 
 def test_checkpoints_that_are_gone_are_not_passed_over_in_silence(tmp_path):
-    toy.job(tmp_path).fit()
+    die(toy.job, tmp_path, 7)
+    die(toy.job, tmp_path, 8)
     shutil.rmtree(tmp_path / "checkpoints")
     with pytest.warns(OnwardWarning, match="are gone"):
         toy.job(tmp_path).fit()
@@ -214,6 +258,27 @@ def test_another_learning_rate_is_applied_once(tmp_path):
         make(0.002, 6).fit()
     make(0.002, 9).fit()
     assert [rate_at(tmp_path, step) for step in (3, 4, 7)] == [0.01, 0.002, 0.002]
+
+
+def test_a_rate_that_is_changed_between_two_fits_is_applied(tmp_path):
+    trainer = toy.dial(torch.ones(1), max_steps=2, options={"run_dir": tmp_path})
+    trainer.fit()
+    trainer.state.optimizer.param_groups[0]["lr"], trainer.conf.max_steps = 0.25, 4
+    with pytest.warns(OnwardWarning, match="lr from 1.0 to 0.25"):
+        trainer.fit()
+    assert trainer.state.model.weight == -2.5
+
+
+def test_a_new_trainer_for_a_used_state_resumes(tmp_path, reference):
+    trainer = toy.job(
+        tmp_path, callbacks=[toy.At(7, lambda run: signal.raise_signal(signal.SIGINT))]
+    )
+    with pytest.raises(SystemExit):
+        trainer.fit()
+    again = toy.job(tmp_path)
+    again.state = trainer.state
+    again.fit()
+    support.assert_same_run(tmp_path, reference)
 
 
 def half_cosine(step, length):

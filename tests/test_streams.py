@@ -27,7 +27,14 @@ def from_rows(stream):
     return Data(stream, collate_fn=collate)
 
 
+class Shuffling(toy.StatefulStream):
+    def __iter__(self):
+        self.indices = torch.randperm(10).tolist()
+        return super().__iter__()
+
+
 STREAMS = {
+    "shuffling": (Shuffling, False),
     "stateful": (toy.StatefulStream, False),
     "plain": (toy.Stream, True),
     "hugging_face": (lambda: from_rows(hugging_face()), False),

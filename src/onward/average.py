@@ -27,10 +27,11 @@ class WeightAverage:
         self._model = model
         self._pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
-    def start(self) -> None:
+    def start(self, *, again: bool = False) -> None:
         """Begin at the model's present weights, unless there is an average already."""
-        if self._pairs:
+        if self._pairs and not again:
             return
+        self._pairs = {}
         for weight in self._model.parameters():
             if weight.is_floating_point() or weight.is_complex():
                 # In half precision, a thousandth of a change would round to nothing.
@@ -46,7 +47,6 @@ class WeightAverage:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Give the model the averaged weights for the length of the block."""
-        self.start()
         live = [local(weight).clone() for weight, _ in self._pairs.values()]
         try:
             for weight, mean in self._pairs.values():

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from onward import state_io
+from onward.adjustments import Adjustments
 from onward.checkpoint.contents import Contents
 from onward.checkpoint.reader import Checkpoint
 from onward.conf import StopCriterionConf
@@ -18,7 +19,7 @@ from onward.data.spec import Data
 from onward.data.work import Batching
 from onward.display import Display, format_figures
 from onward.distributed import broadcast_from_first
-from onward.errors import warn
+from onward.errors import some, warn
 from onward.hooks import Hooks, Run
 from onward.journal import Journal
 from onward.keeper import NEW_RUN, Keeper
@@ -26,12 +27,14 @@ from onward.loggers import Logger
 from onward.loss import Loss
 from onward.optimizers import weights_of
 from onward.progress import Progress
+from onward.schedule import hyperparameters_of
 from onward.step import Stepper
 from onward.weights import load_weights
 
 
 class Fit:
     stepper: Stepper
+    _adjustments: Adjustments
 
     def __init__(
         self,
@@ -98,7 +101,7 @@ class Fit:
     def _start(self, losses: list[Loss], checkpoint: Checkpoint | None, init_from: Any) -> None:
         run, state = self.run, self.run.state
         step_before, self.resumed = state.step, checkpoint is not None
-        fresh = step_before == 0
+        fresh, optimizers = step_before == 0, state_io.by_name(state.optimizer)
         if checkpoint is not None:
             state.step = checkpoint.manifest.step
             saved = checkpoint.read("run")
@@ -109,31 +112,35 @@ class Fit:
             if init_from is not None and fresh:
                 state.record.set(load_weights(state.model, init_from))
             if self.world.size > 1:
-                optimizers = state_io.by_name(state.optimizer).values()
-                held = [w for item in optimizers for w in weights_of(item)]
-                weights = {id(w): w for w in (*state.model.parameters(), *held)}
-                broadcast_from_first([*weights.values(), *state.model.buffers()])
+                held = [w for item in optimizers.values() for w in weights_of(item)]
+                modules = torch.nn.ModuleList(state_io.replicated_modules(state))
+                weights = {id(w): w for w in (*modules.parameters(), *held)}
+                broadcast_from_first([*weights.values(), *modules.buffers()])
             state.record.adopt_buffers()
         run.is_last_step = self.reason is not None
         if not state.model.training:  # Otherwise any module in eval mode is so on purpose.
             state.train()
 
+        built = {name: hyperparameters_of(optimizer) for name, optimizer in optimizers.items()}
         # Before the restore, so that whatever a callback builds or sets is then restored over.
         self.hooks.call("on_fit_start")
-        self.stepper = Stepper(run, losses, self.world, self.feed.indices, fresh=fresh)
+        self.stepper = Stepper(run, losses, self.world, self.feed.indices, built, fresh=fresh)
+        self._adjustments = Adjustments(state)
         if checkpoint is not None:
             state.step = step_before  # as it must stay if the checkpoint is refused
             self._restore(checkpoint, saved)
         elif state.average is not None:
-            state.average.start()
+            state.average.start(again=fresh)
 
     def _restore(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> None:
         state, rank = self.run.state, state_io.saved_rank(checkpoint, self.world)
+        in_place = 0 < state.step == checkpoint.manifest.step  # a second fit() in this process
+        self._adjustments.load_state_dict(saved["adjustments"], apply=not in_place)
         state_io.check_model(state, checkpoint, NEW_RUN)
         self.position = checkpoint.read("stream", rank=rank)
         self.feed.check_position(self.position)
         state_io.restore(state, checkpoint, self.world)
-        self.stepper.load_state_dict(saved["stepper"])
+        self.stepper.load_state_dict(saved["stepper"], in_place=in_place)
         self.journal.load_state_dict(saved["journal"])
         self.hooks.load_states(checkpoint.read("callbacks", rank=rank))
         self.run._logged.clear()  # What the start logs is in the log from the first time.
@@ -163,6 +170,7 @@ class Fit:
         run = {
             "progress": asdict(self.progress),
             "stepper": self.stepper.state_dict(),
+            "adjustments": self._adjustments.state_dict(),
             "journal": self.journal.state_dict(),
             "setting": self._setting(),
         }
@@ -218,6 +226,12 @@ class Fit:
             f"Training {type(model).__name__} ({size:,} parameters) on {where}: "
             f"{length}, {examples} examples a step."
         )
+        if resting := [
+            name
+            for name, part in model.named_modules()
+            if not part.training and any(w.requires_grad for w in part.parameters())
+        ]:
+            say(f"{some(resting, 1)} will train in eval mode. If that isn't meant, call .train().")
         if checkpoint is not None:
             say(f"Resuming at step {run.step} from {checkpoint.path}.")
         elif run.run_dir is not None:

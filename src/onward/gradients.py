@@ -31,6 +31,8 @@ def norm(gradients: Sequence[torch.Tensor], device: torch.device) -> torch.Tenso
 def multiply(gradients: Sequence[torch.Tensor], factor: Scalar) -> None:
     if gradients and (isinstance(factor, torch.Tensor) or factor != 1):
         parts = [g._values() if g.is_sparse else local(g) for g in gradients]
+        if isinstance(factor, torch.Tensor) and parts[0].dtype == torch.float32:
+            factor = factor.float()  # or a GPU runs one kernel for each tensor
         torch._foreach_mul_(parts, factor)
 
 

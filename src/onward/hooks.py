@@ -192,11 +192,15 @@ class Hooks:
     def collect_states(self, *, trial: bool = False) -> dict[str, dict[str, Any]]:
         """Each callback's state. A trial asks stand-ins, so that none counts it as a save."""
         self.seed("on_checkpoint_save")
+        logged, self._run._logged = self._run._logged, {}
         states: dict[str, dict[str, Any]] = {name: {} for name in self._callbacks}
         for name, callback in self._callbacks.items():
             if _overrides(callback, "on_checkpoint_save"):
                 asked = _stand_in(callback) if trial else callback
                 asked.on_checkpoint_save(self._run, states[name])
+        dropped, self._run._logged = self._run._logged, logged
+        if dropped:
+            warn("What on_checkpoint_save logs is dropped: the log must not depend on the saves.")
         return states
 
     def load_states(self, states: Mapping[str, dict[str, Any]]) -> None:

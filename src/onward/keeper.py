@@ -128,7 +128,7 @@ class Keeper:
 
 
 def _warn_about_starting_again(folder: RunFolder, earlier: list[Attempt], now: Attempt) -> None:
-    if any(attempt.checkpoints for attempt in earlier[-1:]):
+    if any(attempt.checkpoints or attempt.first_step > now.first_step for attempt in earlier[-1:]):
         warn(f"The checkpoints of {folder.path} are gone, so the run and its log start again.")
     before = [attempt.initial_weights for attempt in earlier if attempt.initial_weights]
     if before and before[-1] != now.initial_weights:

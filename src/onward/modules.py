@@ -2,7 +2,7 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,9 +44,10 @@ class Buffers:
     """The buffers in a model's state dict. They are looked up on each use, because a module may
     replace one instead of changing it."""
 
-    def __init__(self, model: nn.Module, ignore: tuple[str, ...] = ()) -> None:
+    def __init__(self, models: Iterable[nn.Module], ignore: tuple[str, ...] = ()) -> None:
         self._places = [
             (module, name)
+            for model in models
             for module in model.modules()
             for name, _ in module.named_buffers(recurse=False)
             if name not in module._non_persistent_buffers_set and name not in ignore
@@ -66,9 +67,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
-        for module, mode in modes:
-            module.training = mode
+        set_modes(modes)
         reshard(model)
+
+
+def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Parents come first. It takes train() rather than the flag, because modules such as LoRA
+    layers do work in it."""
+    for module, mode in modes:
+        if module.training != mode:
+            module.train(mode)
 
 
 def reshard(model: nn.Module) -> None:

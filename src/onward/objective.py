@@ -77,6 +77,8 @@ class Objective:
         self._asynchronous = is_asynchronous(device)
 
     def optimize(self, step: int, pieces: list[Piece], examples: int) -> Outcome:
+        if self._turn is not None and not any(w.requires_grad for w in weights_of(self.optimizer)):
+            return Outcome(verdict=Verdict.EMPTY)  # This part is frozen for now.
         if self._closure:
             outcome = self._step_with_closure(step, pieces, examples)
         else:

@@ -84,7 +84,9 @@ def start_sum(
 ) -> Callable[[], list[Scalar]]:
     """Begin adding up `values` over the ranks. Calling the result gives the sums."""
     if device.type == "cpu":
-        packed = torch.tensor([float(value) for value in values], dtype=torch.float64)
+        packed = torch.tensor(
+            [float(value) for value in values], dtype=torch.float64, device=device
+        )
     else:  # Filling needs no copy from the host, which would wait for the device.
         zero = torch.zeros((), dtype=torch.float64, device=device)
         packed = torch.stack([zero + value for value in values])

@@ -3,6 +3,8 @@
 import os
 import random
 import time
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,12 +35,15 @@ def take_job_start(conf: object) -> float | None:
     return _last_setup.pop()[1] if _last_setup and _last_setup[0][0] is conf else None
 
 
-def place(model: torch.nn.Module, conf: TrainingConf) -> torch.device:
+def place(model: torch.nn.Module, optimizers: Iterable[Any], conf: TrainingConf) -> torch.device:
     """The device to train on. A model that is still on the CPU is moved there."""
     elsewhere = [weight.device for weight in model.parameters() if not weight.is_cpu]
     device = _prepare(str(elsewhere[0]) if elsewhere and conf.device == "auto" else conf.device)
     if not elsewhere or device.type == "cpu":
         model.to(device)
+        if elsewhere or device.type != "cpu":
+            for optimizer in optimizers:  # Loading puts its state beside its parameters.
+                optimizer.load_state_dict(optimizer.state_dict())
     return device
 
 

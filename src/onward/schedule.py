@@ -22,7 +22,7 @@ def needs_metric(scheduler: Any) -> bool:
     return isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
 
 
-def _hyperparameters(optimizer: Any) -> list[dict[str, Any]]:
+def hyperparameters_of(optimizer: Any) -> list[dict[str, Any]]:
     return [
         {key: copy.deepcopy(value) for key, value in group.items() if not key.startswith("param")}
         for group in optimizer.param_groups
@@ -33,18 +33,27 @@ class Schedule:
     """An optimizer's hyperparameters and its scheduler, if it has one, for a run of `length`.
 
     `fresh` says that they are as the user built them, and have not been trained with.
+    `built` gives the hyperparameters as the user built them, if they may have been changed since.
     """
 
-    def __init__(self, optimizer: Any, scheduler: Any, length: int | None, *, fresh: bool) -> None:
+    def __init__(
+        self,
+        optimizer: Any,
+        scheduler: Any,
+        length: int | None,
+        *,
+        fresh: bool,
+        built: list[dict[str, Any]] | None = None,
+    ) -> None:
         self.optimizer, self.scheduler = optimizer, scheduler
         self._length, self._fresh = length, fresh
         self._steps = 0
-        self._built = self._settings()
+        self._built = self._settings() | ({"optimizer": built} if built else {})
 
     def _settings(self) -> dict[str, Any]:
         absent = self.scheduler is None
         return {
-            "optimizer": _hyperparameters(self.optimizer),
+            "optimizer": hyperparameters_of(self.optimizer),
             "kind": None if absent else type(self.scheduler).__name__,
             "scheduler": {} if absent else copy.deepcopy(self.scheduler.state_dict()),
         }
@@ -58,12 +67,14 @@ class Schedule:
         now = self._settings()
         return {"built": self._built, "now": now, "steps": self._steps, "length": self._length}
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Call this after the optimizer's own state has been restored."""
+    def load_state_dict(self, saved: Mapping[str, Any], *, in_place: bool = False) -> None:
+        """Call this after the optimizer's own state has been restored. `in_place` says that these
+        very objects stood at the saved step, so that whatever differs was changed by hand."""
         self._steps = saved["steps"]
+        before, built = saved["now" if in_place else "built"], self._built
         if not self._fresh:
             self._built = saved["built"]
-        before, built = saved["built"], self._built
+            built = built if in_place else before
         changes = _differences(before, built)
         resized = self.scheduler is not None and saved["length"] != self._length
         # A function's view of the run's length can't be compared, so assume that it changed.

@@ -11,7 +11,7 @@ from torch import nn
 from onward import state_io
 from onward.average import WeightAverage
 from onward.checkpoint import store
-from onward.checkpoint.manifest import MANIFEST
+from onward.checkpoint.manifest import MANIFEST, is_data_file, state_file
 from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.writer import write_checkpoint
 from onward.distributed import World, is_sharded
@@ -65,9 +65,10 @@ class TrainState:
         With several ranks, rank 0 writes. If the model is sharded, all ranks must call this.
         """
         path = Path(path).absolute()
-        replaceable = path.is_dir() and ((path / MANIFEST).exists() or not any(path.iterdir()))
-        if path.exists() and not replaceable:
-            raise InputError(f"{path} exists and is no checkpoint, so it was left alone.")
+        if path.exists() and not _holds_only_a_checkpoint(path):
+            raise InputError(
+                f"{path} holds something other than a checkpoint, so it was left alone."
+            )
         sharded = any(map(is_sharded, self.model.parameters()))
         if sharded or World().rank == 0:
             world = World.on_host() if sharded else World(alone=True)
@@ -78,8 +79,9 @@ class TrainState:
     def restore_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Restore all of this state from a checkpoint, or from a run folder's newest.
 
-        If `path` doesn't exist, this warns and changes nothing.
+        If `path` doesn't exist, this warns and changes nothing. Call it on every rank.
         """
+        World.on_host().any(False)  # Rank 0 may still be writing it.
         if not store.surviving(Path(path)).exists():
             warn(f"There is no checkpoint at {path}, so nothing was restored.")
             return
@@ -88,3 +90,12 @@ class TrainState:
         state_io.check_model(self, checkpoint, "Build the model as it was when it was saved.")
         state_io.restore(self, checkpoint, World())
         state_io.restore_schedulers(self, checkpoint)
+
+
+def _holds_only_a_checkpoint(path: Path) -> bool:
+    if not path.is_dir():
+        return False
+    names = {entry.name for entry in path.iterdir()}
+    return not names or (
+        state_file(0, "json") in names and all(map(is_data_file, names - {MANIFEST}))
+    )

@@ -24,6 +24,10 @@ def by_name(part: Any) -> dict[str, Any]:
     return {name: item for name, item in named.items() if item is not None}
 
 
+def replicated_modules(state: "TrainState") -> list[nn.Module]:
+    return [state.model, *(part for part in state.extras.values() if isinstance(part, nn.Module))]
+
+
 def section(kind: str, name: str) -> str:
     return f"{kind}/{name}" if name else kind
 
@@ -88,9 +92,24 @@ def _describe_optimizers(state: "TrainState") -> dict[str, str]:
     }
 
 
+def _self_sizing_buffers(model: nn.Module) -> set[str]:
+    """Those of modules that load their state in their own way, as torch's quantizers do."""
+    return {
+        bare_name(model, name)
+        for prefix, module in model.named_modules()
+        if type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+        for name, _ in module.named_buffers(prefix, recurse=False)
+    }
+
+
 def check_model(state: "TrainState", checkpoint: Checkpoint, remedy: str) -> None:
     """Refuse a checkpoint of another model or other optimizers, before anything is changed."""
-    problems = layout_differences(checkpoint.model_layout(), layout(bare_state(state.model)))
+    stored, built = checkpoint.model_layout(), dict(layout(bare_state(state.model)))
+    built |= {
+        name: stored[name]
+        for name in _self_sizing_buffers(state.model) & built.keys() & stored.keys()
+    }
+    problems = layout_differences(stored, built)
     saved, now = checkpoint.read("optimizers"), _describe_optimizers(state)
     problems += [
         f"{section('optimizer', name)} was {saved.get(name, 'absent')} "
@@ -143,7 +162,11 @@ def _restore_module(module: nn.Module, checkpoint: Checkpoint, name: str) -> Non
     current = bare_state(module)
     # A module copies its tensors, but may keep whatever its get_extra_state() returned.
     borrow = not any(key.endswith("_extra_state") for key in current)
-    load_bare_state(module, checkpoint.read(name, like=current, borrow=borrow))
+    saved = checkpoint.read(name, like=current, borrow=borrow)
+    try:
+        load_bare_state(module, saved)
+    except (KeyError, RuntimeError) as error:
+        raise CheckpointError(f"The {name} in {checkpoint.path} doesn't fit: {error}") from error
 
 
 def _restore_optimizer(optimizer: Any, checkpoint: Checkpoint, name: str) -> None:

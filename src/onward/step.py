@@ -22,13 +22,18 @@ from onward.replicas import start_sum
 from onward.scalars import Means
 from onward.schedule import Schedule, needs_metric
 from onward.state import TrainState
-from onward.state_io import by_name
+from onward.state_io import by_name, replicated_modules
 
 _HOST = torch.device("cpu")
 
 
 def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World) -> None:
     optimizers = by_name(state.optimizer).values()
+    if any(map(nn.parameter.is_lazy, state.model.parameters())):
+        raise InputError(
+            "The model has lazy modules, whose parameters have no shape yet. Call it on one batch "
+            "after setup(conf), before making the optimizer."
+        )
     closures = any(map(needs_closure, optimizers))
     if any(map(needs_metric, by_name(state.scheduler).values())):
         raise InputError(
@@ -62,16 +67,24 @@ class Stepper:
         losses: list[Loss],
         world: World,
         indices_of: Callable[[int], Any],
+        hyperparameters: Mapping[str, Any],
         *,
         fresh: bool,
     ) -> None:
+        """`hyperparameters` are each optimizer's from before the callbacks could change them."""
         state, conf, device, length = run.state, run.conf, run.device, run.max_steps
         self._run, self._state, self._world, self._indices_of = run, state, world, indices_of
         optimizers, schedulers = by_name(state.optimizer), by_name(state.scheduler)
         self._objectives = [
             Objective(
                 loss,
-                Schedule(optimizers[loss.name], schedulers.get(loss.name), length, fresh=fresh),
+                Schedule(
+                    optimizers[loss.name],
+                    schedulers.get(loss.name),
+                    length,
+                    fresh=fresh,
+                    built=None if loss.name in schedulers else hyperparameters[loss.name],
+                ),
                 conf,
                 world,
                 device,
@@ -79,7 +92,7 @@ class Stepper:
             )
             for turn, loss in enumerate(losses)
         ]
-        self._buffers = Buffers(state.model, ignore=RECORD_KEYS)
+        self._buffers = Buffers(replicated_modules(state), ignore=RECORD_KEYS)
         self._rates: list[list[Any]] = [[] for _ in losses]
         self._skipped = 0
         self._first_nonfinite: Any = -1
@@ -94,7 +107,10 @@ class Stepper:
         updated = skipped = False
         images = videos = 0
         for turn, objective in enumerate(self._objectives):
-            self._rates[turn] = [group.get("lr") for group in objective.optimizer.param_groups]
+            # A scheduler changes a rate that is a tensor in place; adding 0 copies it.
+            self._rates[turn] = [
+                g["lr"] + 0 for g in objective.optimizer.param_groups if g.get("lr") is not None
+            ]
             buffers = [buffer.clone() for buffer in self._buffers] if objective.may_skip else ()
             outcome = objective.optimize(state.step, pieces, examples)
             if outcome.verdict is Verdict.APPLY:
@@ -162,8 +178,7 @@ class Stepper:
         for objective, rates in zip(self._objectives, self._rates, strict=True):
             prefix = objective.loss.prefix
             for group, rate in enumerate(rates):
-                if rate is not None:
-                    figures.setdefault(f"{prefix}lr{f'_{group}' if group else ''}", float(rate))
+                figures.setdefault(f"{prefix}lr{f'_{group}' if group else ''}", float(rate))
             if objective.scale is not None:
                 figures[f"{prefix}loss_scale"] = objective.scale.value
             if objective.may_skip:
@@ -184,7 +199,7 @@ class Stepper:
             },
         }
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], *, in_place: bool) -> None:
         self._skipped, self._rates = state["skipped"], state["rates"]
         windows, world = state["windows"], self._world
         if len(windows) == world.size:
@@ -193,6 +208,6 @@ class Stepper:
             self.window = Means.of(windows)
         for objective in self._objectives:
             saved = state["objectives"][objective.loss.name]
-            objective.schedule.load_state_dict(saved["schedule"])
+            objective.schedule.load_state_dict(saved["schedule"], in_place=in_place)
             if objective.scale is not None and saved["scale"] is not None:
                 objective.scale.load_state_dict(saved["scale"])

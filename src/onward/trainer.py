@@ -84,7 +84,7 @@ class Trainer:
         self._validation = None if validation is None else as_data(validation)
         self._callbacks, self._loggers = check_callbacks(callbacks), check_loggers(loggers)
         self._stop, self._init_from, self._config = as_stop_conf(stop), init_from, config or {}
-        self.device = runtime.place(state.model, self.conf)
+        self.device = runtime.place(state.model, by_name(state.optimizer).values(), self.conf)
         refuse_what_cannot_work(state, self.conf, World())
 
     def fit(self) -> Result:

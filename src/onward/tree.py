@@ -2,6 +2,8 @@
 
 import copy
 import dataclasses
+import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
@@ -12,9 +14,14 @@ import xxhash
 _HOST = torch.device("cpu")
 
 
-def _map(tree: Any, method: str, on_tensor: Callable[[torch.Tensor], Any], *args: Any) -> Any:
-    """Apply `on_tensor` to each tensor, and call `method` on other objects that have it: a graph
-    knows best which tensors it holds."""
+def _map(
+    tree: Any,
+    method: str,
+    on_tensor: Callable[[torch.Tensor], Any],
+    on_other: Callable[[Any], Any] = operator.call,
+) -> Any:
+    """Apply `on_tensor` to each tensor, and `on_other` to the `method` of other objects that have
+    it: a graph knows best which tensors it holds."""
 
     def visit(node: Any) -> Any:
         if isinstance(node, torch.Tensor):
@@ -22,14 +29,15 @@ def _map(tree: Any, method: str, on_tensor: Callable[[torch.Tensor], Any], *args
         if type(node) is list:
             return [visit(item) for item in node]
         if callable(own := getattr(node, method, None)):
-            return own(*args)
+            return on_other(own)
         if isinstance(node, tuple) and hasattr(node, "_fields"):
             return type(node)(*map(visit, node))
         if isinstance(node, list | tuple):
             return type(node)([visit(item) for item in node])
         if isinstance(node, MutableMapping):
             mapping = copy.copy(node)
-            mapping.update({key: visit(value) for key, value in node.items()})
+            for key, value in node.items():  # not update(), which a Counter takes for adding
+                mapping[key] = visit(value)
             return mapping
         if isinstance(node, Mapping):
             return {key: visit(value) for key, value in node.items()}
@@ -48,8 +56,20 @@ def to_device(tree: Any, device: torch.device) -> Any:
         # Only a copy to a GPU is safe to leave unfinished: later kernels queue behind it.
         return tensor if tensor.device == device else tensor.to(device, non_blocking=to_gpu)
 
+    def call(to: Any) -> Any:
+        return (
+            to(device, non_blocking=True) if to_gpu and _takes(to, "non_blocking") else to(device)
+        )
+
     to_gpu = device != _HOST and device.type == "cuda"
-    return _map(tree, "to", move, device)
+    return _map(tree, "to", move, call)
+
+
+def _takes(function: Any, keyword: str) -> bool:
+    try:
+        return keyword in inspect.signature(function).parameters
+    except ValueError:
+        return False
 
 
 def pinned(tree: Any) -> Any:
@@ -82,6 +102,12 @@ def raw_bytes(tensor: torch.Tensor) -> memoryview:
     # A lone element counts as contiguous under any stride, which view() then refuses.
     flat = dense.as_strided((dense.numel(),), (1,))
     return flat.view(torch.uint8).numpy().data
+
+
+def is_opaque(tree: Any) -> bool:
+    """Whether `tree` holds objects that its digest is blind to."""
+    plain = torch.Tensor | np.ndarray | np.generic | int | float | str | bytes | None
+    return not all(isinstance(leaf, plain) for _, leaf in leaves(tree))
 
 
 def digest(tree: Any) -> str:

@@ -36,7 +36,7 @@ def load_weights(model: nn.Module, source: PathLike, which: Which = "newest") ->
     """Load into `model` the weights of a run folder, a checkpoint, a safetensors file or a
     `torch.save` file, and return their training record."""
     current = bare_state(model)
-    weights, stats = _read(Path(source), which, current)
+    weights, stats = _read(Path(source).expanduser(), which, current)
     # Other tools save tied weights under one of their names only.
     tensors = model.state_dict(keep_vars=True).values()
     ties = {name: id(tensor) for name, tensor in zip(current, tensors, strict=True)}
@@ -60,7 +60,7 @@ def export(source: PathLike, file: PathLike, which: Which = "newest") -> Trainin
     file = Path(file)
     if (file.parent / MANIFEST).exists():
         raise InputError(f"{file} is inside a checkpoint, which must not change. Choose another.")
-    weights, stats = _read(Path(source), which, {})
+    weights, stats = _read(Path(source).expanduser(), which, {})
     tensors = {name: leaf for name, leaf in leaves(weights) if isinstance(leaf, torch.Tensor)}
     if left_out := [name for name in weights if name not in tensors]:
         warn(f"A safetensors file holds tensors only, so {file} lacks {some(left_out)}.")

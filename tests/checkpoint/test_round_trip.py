@@ -198,8 +198,10 @@ def test_a_train_state_is_useful_alone(tmp_path):
     assert train(resumed, 2).model.weight == train(build(), 5).model.weight and resumed.step == 5
     with pytest.raises(CheckpointError, match="doesn't fit"):
         state_of(tied()).restore_checkpoint(tmp_path / "saved")
-    with pytest.raises(InputError, match="no checkpoint, so it was left alone"):
-        resumed.save_checkpoint(tmp_path)
+    (tmp_path / "saved" / "tokenizer.json").write_text("mine")
+    for path in (tmp_path, tmp_path / "saved", tmp_path / "saved" / "tokenizer.json"):
+        with pytest.raises(InputError, match="so it was left alone"):
+            resumed.save_checkpoint(path)
 
 
 def test_nonfinite_weights_never_reach_a_checkpoint_but_a_mask_may(tmp_path):

@@ -119,3 +119,14 @@ def test_tied_weights_under_one_name_load(tmp_path):
     save_model(source := tied(), tmp_path / "tied")
     load_weights(target := tied(), tmp_path / "tied")
     assert torch.equal(target[1].weight, source[0].weight)
+
+
+def test_the_average_starts_from_the_weights_of_init_from(trained):
+    trainer = toy.job(
+        init_from=trained[0].run_dir, optimizer=lambda w: torch.optim.SGD(w, lr=0), max_steps=1
+    )
+    trainer.validate(), trainer.state.average.state_dict()
+    trainer.fit()
+    support.assert_same_tensors(
+        trainer.state.average.state_dict(), trained[0].state.model.state_dict()
+    )

@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 import toy
 from torch import nn
+from torchmetrics.classification import BinaryAUROC
 
 from onward import Callback, Data, StopCriterionConf, Trainer, TrainingConf, TrainState, setup
-from onward.callbacks import PerformanceCallback
-from onward.errors import CheckpointError, NonFiniteError, OnwardWarning
+from onward.callbacks import MetricCallback, PerformanceCallback
+from onward.errors import CheckpointError, InputError, NonFiniteError, OnwardWarning
 from onward.metrics import MeanMetric, Metric
 
 
@@ -333,3 +334,46 @@ def test_idle_ranks_warn_once(recwarn):
         return [str(w.message)[:30] for w in recwarn if w.category is OnwardWarning]
 
     assert ranks.results(2, main) == [["A batch of 1 is split over 2 r"], []]
+
+
+def test_a_module_among_the_extras_resumes_with_its_buffers(tmp_path):
+    def make(run_dir, callbacks=()):
+        def loss_fn(model, batch):
+            if model.training:
+                normaliser(batch[0])
+            return toy.regression_loss(model, (batch[0] - normaliser.running_mean, *batch[1:]))
+
+        normaliser = nn.BatchNorm1d(4)
+        return toy.job(
+            run_dir, extras={"normaliser": normaliser}, loss_fn=loss_fn, callbacks=callbacks
+        )
+
+    def main(rank):
+        make(tmp_path / "straight").fit()
+        return [fit_until(step, make, tmp_path / "resumed") for step in (7, None)]
+
+    assert ranks.results(2, main) == [[143, None]] * 2
+    support.assert_same_run(tmp_path / "resumed", tmp_path / "straight")
+
+
+def test_torchmetrics_a_save_by_hand_and_streams_of_objects(tmp_path):
+    def loss_fn(model, x):
+        return {"loss": model(x), "outputs": (x, (x > 0.5).long())}
+
+    def main(rank):
+        options = {"callbacks": [MetricCallback(BinaryAUROC(), "auroc")]}
+        trainer = toy.dial(torch.ones(1), loss_fn, options=options)
+        score = trainer.validate(torch.linspace(0, 1, 4))[
+            "validation/auroc"
+        ]  # Rank 1 has no batch.
+
+        trainer.state.step = 10
+        trainer.state.save_checkpoint(tmp_path / "saved")
+        trainer.state.step = 0
+        trainer.state.restore_checkpoint(tmp_path / "saved")
+
+        with pytest.raises(InputError, match="per_rank=True"):
+            trainer.validate(Data(iter([object()]), collate_fn=len))
+        return score, trainer.state.step
+
+    assert ranks.results(2, main) == [(1, 10)] * 2

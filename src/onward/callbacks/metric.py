@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from onward.distributed import World
 from onward.errors import InputError
 from onward.hooks import Callback, Run
 from onward.scalars import as_scalar
@@ -44,6 +45,9 @@ class MetricCallback(Callback):
     def on_validation_start(self, run: Run) -> None:
         if isinstance(self.metric, torch.nn.Module):
             self.metric.to(run.device)
+            for member in self.metric.modules():
+                if run.world_size > 1 and getattr(member, "dist_sync_fn", True) is None:
+                    member.dist_sync_fn = _gather_states  # type: ignore[assignment]
         self.metric.reset()
 
     def on_validation_step(self, run: Run, batch: Any, outputs: Any) -> None:
@@ -86,3 +90,9 @@ class MetricCallback(Callback):
     def on_fit_end(self, run: Run) -> None:
         found = {name: best.value for name, best in self._best.items() if best.value is not None}
         run.log({f"{self._prefix}best_{name}": value for name, value in found.items()})
+
+
+def _gather_states(state: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+    """torchmetrics' own gather fails when a rank had no batch, and so can't know the dtype."""
+    parts = (World.on_host() if group is None else World(group)).gather(state.cpu())
+    return [part.to(state.device) for part in parts if part.numel()] or [state]

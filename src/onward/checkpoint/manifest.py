@@ -26,8 +26,9 @@ def state_file(rank: int, suffix: str) -> str:
     return f"state-{rank:05d}.{suffix}"
 
 
-# The only names that are ever opened, so a manifest can't point anywhere else.
-_FILE_NAME = re.compile(r"model\.safetensors|state-[0-9]{5}\.(json|safetensors)")
+def is_data_file(name: str) -> bool:
+    """These are the only names that are ever opened, so a manifest can't point anywhere else."""
+    return bool(re.fullmatch(r"model\.safetensors|state-[0-9]{5}\.(json|safetensors)", name))
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _check_fields(manifest: Manifest) -> None:
     for name in manifest.files:
-        if not _FILE_NAME.fullmatch(name):
+        if not is_data_file(name):
             raise ValueError(f"it lists {name!r}, which is no file of a checkpoint")
     best_step = manifest.best["step"] if manifest.best is not None else 0
     if any(type(n) is not int or not 0 <= n < 2**63 for n in (manifest.step, best_step)):

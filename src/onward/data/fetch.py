@@ -41,16 +41,24 @@ class Gatherer:
 
     @classmethod
     def of(cls, data: Data) -> Self | None:
-        dataset, subset = data.dataset, None
+        dataset: Any = data.dataset
+        layers: list[Any] = []
         while type(dataset) is Subset:
-            whole: Any = dataset.dataset
-            inner = torch.as_tensor(dataset.indices, dtype=torch.int64) % len(whole)
-            dataset, subset = whole, inner if subset is None else inner[subset]
+            layers.append(dataset)
+            dataset = dataset.dataset
         plain = type(dataset) is torch.Tensor or (
             type(dataset).__getitem__ is TensorDataset.__getitem__
             and not hasattr(dataset, "__getitems__")
         )
-        return cls(dataset, subset) if plain and data.collate_fn is None else None
+        if not plain or data.collate_fn is not None:
+            return None
+        subset = None
+        for layer in layers:
+            inner = torch.as_tensor(layer.indices, dtype=torch.int64, device="cpu") % len(
+                layer.dataset
+            )
+            subset = inner if subset is None else inner[subset]
+        return cls(dataset, subset)
 
     def gather(self, indices: Indices) -> Any:
         index = torch.from_numpy(indices)

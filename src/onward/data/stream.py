@@ -15,7 +15,7 @@ from onward import rng
 from onward.data.spec import Data
 from onward.data.work import Batching, Piece, Work
 from onward.errors import CheckpointError, InputError, warn
-from onward.tree import digest
+from onward.tree import digest, is_opaque
 
 
 class StreamFeed:
@@ -115,6 +115,7 @@ class StreamFeed:
         return epoch, index
 
     def _open(self, epoch: int) -> None:
+        self._seed(epoch, 0, 0)  # Alike on all ranks, so that equal streams look equal.
         if self._batching.training and hasattr(self._stream, "set_epoch"):
             self._stream.set_epoch(epoch)
         self._iterator = iter(self._stream)
@@ -134,17 +135,14 @@ class StreamFeed:
         batching, world = self._batching, self._world
         items = []
         if index == 0:
-            # Alike on all ranks, so that streams which are the same look the same.
-            self._seed(epoch, 0, 0)
             self._open(epoch)
             items = self._take(1)
             if not items and self._restored:  # It was restored to the end of the epoch before.
-                self._seed(epoch, 0, 0)
                 self._open(epoch)
                 items = self._take(1)
             self._restored = False
             if self._per_rank is None:
-                self._per_rank = len(set(world.gather(digest(items)))) > 1
+                self._per_rank = self._ranks_differ(items)
         self._seed(epoch, index + 1, world.rank if self._per_rank else 0)
         wanted = batching.step_size
         if self._per_rank:
@@ -159,6 +157,15 @@ class StreamFeed:
             unit = wanted if batching.training else batching.batch_size
             del items[len(items) - len(items) % unit :]
         return items
+
+    def _ranks_differ(self, first: list[Any]) -> bool:
+        differ = len(set(self._world.gather(digest(first)))) > 1
+        if not differ and is_opaque(first):
+            raise InputError(
+                "The ranks can't compare this stream's examples. Pass Data(stream, per_rank=True) "
+                "if each rank has its own part of the data, and False if all have the whole."
+            )
+        return differ
 
     def _read_together(self, epoch: int, index: int) -> tuple[list[Any], int, int]:
         """This rank's examples, the step's number of examples, and the most passes of any rank."""
