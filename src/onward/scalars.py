@@ -51,6 +51,7 @@ class Means:
 
     def add(self, key: str, value: Scalar, weight: Scalar) -> Scalar:
         """Returns value × weight, where a weight of 0 also silences a NaN."""
+        weighted: Scalar
         if type(weight) is torch.Tensor:
             weighted = torch.where(weight > 0, value * weight, 0.0)
         else:

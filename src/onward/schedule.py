@@ -48,7 +48,7 @@ class Schedule:
         self.optimizer, self.scheduler = optimizer, scheduler
         self._length, self._fresh = length, fresh
         self._steps = 0
-        self._built = self._settings() | ({"optimizer": built} if built else {})
+        self._built: dict[str, Any] = self._settings() | ({"optimizer": built} if built else {})
 
     def _settings(self) -> dict[str, Any]:
         absent = self.scheduler is None
