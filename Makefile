@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-gpu lint bench
 
 demo: .venv/.recipes
 	$(BIN)/onward train digits run_dir=runs/digits
 
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile
+
+test-gpu: .venv/.dev
+	$(BIN)/pytest --gpu tests/gpu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -18,3 +18,13 @@ from hypothesis import settings
 pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="show the GPUs, for tests/gpu")
+
+
+def pytest_configure(config):
+    # The other tests fork, which a process can't do once it has started CUDA.
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""

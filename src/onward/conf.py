@@ -113,6 +113,7 @@ class TrainingConf(_Checked):
     seed: int = 0
     num_workers: int = 0
     device: str = "auto"
+    deterministic: bool = False
     on_nonfinite: str = "stop"
 
     # The cadences that follow rec_results_freq. As an InitVar it is no config key, and yet
@@ -134,7 +135,8 @@ class TrainingConf(_Checked):
         for key in ("grad_clip_max_norm", "save_every_minutes", "time_limit_minutes"):
             if getattr(self, key) is not None:
                 self._check_positive(key)
-        self._check_type(bool, "true or false", "amp", "monitor_grad_clip", "save_in_background")
+        switches = ("amp", "monitor_grad_clip", "save_in_background", "deterministic")
+        self._check_type(bool, "true or false", *switches)
         self._check_type(str | None, "a logged key such as validation/loss", "best_metric")
         self._check_type(str, '"auto" or the name of a device, such as "cuda:1"', "device")
         self._check_choice("amp_dtype", ("float16", "bfloat16"))

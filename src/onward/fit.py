@@ -226,6 +226,8 @@ class Fit:
             f"Training {type(model).__name__} ({size:,} parameters) on {where}: "
             f"{length}, {examples} examples a step."
         )
+        if run.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+            say("Some GPU kernels vary from run to run. For equal bits, turn on `deterministic`.")
         if resting := [
             name
             for name, part in model.named_modules()

@@ -3,7 +3,7 @@
 import os
 import random
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ def setup(conf: TrainingConf) -> torch.device:
     """
     _last_setup[:] = [(conf, time.monotonic())]
     conf = as_training_conf(conf)
-    device = _prepare(conf.device)
+    device = _prepare(conf.device, conf)
     torch.manual_seed(conf.seed % 2**64)
     np.random.seed(conf.seed % 2**32)
     random.seed(conf.seed)
@@ -35,25 +35,40 @@ def take_job_start(conf: object) -> float | None:
     return _last_setup.pop()[1] if _last_setup and _last_setup[0][0] is conf else None
 
 
-def place(model: torch.nn.Module, optimizers: Iterable[Any], conf: TrainingConf) -> torch.device:
-    """The device to train on. A model that is still on the CPU is moved there."""
-    elsewhere = [weight.device for weight in model.parameters() if not weight.is_cpu]
-    device = _prepare(str(elsewhere[0]) if elsewhere and conf.device == "auto" else conf.device)
+def place(
+    modules: Sequence[torch.nn.Module], optimizers: Iterable[Any], conf: TrainingConf
+) -> torch.device:
+    """The device to train on. If the model, which comes first, is still on the CPU, all the
+    modules are moved there. Otherwise they are where the user wants them."""
+    elsewhere = [weight.device for weight in modules[0].parameters() if not weight.is_cpu]
+    name = str(elsewhere[0]) if elsewhere and conf.device == "auto" else conf.device
+    device = _prepare(name, conf)
     if not elsewhere or device.type == "cpu":
-        model.to(device)
+        for module in modules:
+            module.to(device)
         if elsewhere or device.type != "cpu":
             for optimizer in optimizers:  # Loading puts its state beside its parameters.
                 optimizer.load_state_dict(optimizer.state_dict())
     return device
 
 
-def _prepare(name: str) -> torch.device:
+def _prepare(name: str, conf: TrainingConf) -> torch.device:
     """Choose the device and join the process group."""
     device = choose_device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        if conf.deterministic:
+            _use_deterministic_kernels()
     distributed.join(device)
     return device
+
+
+def _use_deterministic_kernels() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False  # It would choose kernels by the clock.
+    # That only finds reads of memory that nothing wrote, at a kernel for each allocation.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def choose_device(name: str) -> torch.device:

@@ -24,7 +24,7 @@ from onward.loggers.base import Logger, check_loggers
 from onward.loss import Loss, LossFn, match_losses
 from onward.modules import without_replica_wrapper
 from onward.state import TrainState
-from onward.state_io import by_name
+from onward.state_io import by_name, replicated_modules
 from onward.step import refuse_what_cannot_work
 
 _HEARTBEAT_SECONDS = 2.0
@@ -84,7 +84,8 @@ class Trainer:
         self._validation = None if validation is None else as_data(validation)
         self._callbacks, self._loggers = check_callbacks(callbacks), check_loggers(loggers)
         self._stop, self._init_from, self._config = as_stop_conf(stop), init_from, config or {}
-        self.device = runtime.place(state.model, by_name(state.optimizer).values(), self.conf)
+        optimizers = by_name(state.optimizer).values()
+        self.device = runtime.place(replicated_modules(state), optimizers, self.conf)
         refuse_what_cannot_work(state, self.conf, World())
 
     def fit(self) -> Result:

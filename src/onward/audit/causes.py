@@ -46,7 +46,7 @@ def of_repeat(step: int, kind: str, straight: Trace, repeated: Trace) -> str:
         return (
             "loss_fn or the model uses something that was made without a seed and isn't in the "
             "model's state_dict, or a kernel isn't deterministic. Call setup(conf) first, and on a "
-            "GPU also torch.use_deterministic_algorithms(True)."
+            "GPU also set deterministic=True in the TrainingConf."
         )
     cause = f"it depends on the clock, or on a private generator without a seed. {_USE_GLOBAL}"
     return cause + (" Log measurements under performance/." if kind == "logged value" else "")

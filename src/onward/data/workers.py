@@ -33,7 +33,9 @@ def worker_batches(
         prefetch_factor=4,
         pin_memory=pin,
         worker_init_fn=_start_worker,
-        generator=torch.Generator(),  # or it would draw from the global one
+        generator=torch.Generator(
+            torch.get_default_device()
+        ),  # or it would draw from the global one
     )
     # A worker inherits the blocking, so no signal can end it before it has set them aside.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS) if os.name == "posix" else None

@@ -17,6 +17,7 @@ optimizer:
   history: null  # all of it, as a dense matrix, which 1,341 parameters can afford
 
 training:
+  deterministic: true
   max_steps: 750
   rec_results_freq: 50
   rec_constraint_freq: 500

@@ -15,6 +15,7 @@ optimizer:
   weight_decay: 0.01
 
 training:
+  deterministic: true
   max_steps: 1000
   batch_size: 64
   rec_results_freq: 200

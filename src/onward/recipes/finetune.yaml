@@ -28,6 +28,7 @@ sampling:  # for results/samples
   temperature: 0
 
 training:
+  deterministic: true
   max_steps: 40
   batch_size: 8
   grad_clip_max_norm: 1.0

@@ -35,6 +35,7 @@ sampling:  # for results/samples
   temperature: 0.8
 
 training:
+  deterministic: true
   max_steps: 3000
   batch_size: 16
   grad_clip_max_norm: 1.0

@@ -29,6 +29,7 @@ sampling:  # for results/samples
   temperature: 0.8
 
 training:
+  deterministic: true
   max_steps: 2000
   batch_size: 12
   grad_clip_max_norm: 1.0

@@ -24,6 +24,7 @@ optimizer:
   history: 300
 
 training:
+  deterministic: true
   test_function: legendre
   use_quadratures: true
   max_steps: 1300

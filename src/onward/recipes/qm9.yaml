@@ -26,6 +26,7 @@ schedule:
   min_lr: 0
 
 training:
+  deterministic: true
   max_steps: 3000
   batch_size: 32
   grad_clip_max_norm: 1.0

@@ -25,6 +25,7 @@ schedule:
   min_lr: 0
 
 training:
+  deterministic: true
   max_steps: 1600
   batch_size: 8
   rec_results_freq: 400

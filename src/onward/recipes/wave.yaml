@@ -15,6 +15,7 @@ optimizer:
   lr: 3e-3
 
 training:
+  deterministic: true
   max_steps: 8000
   rec_results_freq: 2000
   rec_constraint_freq: 4000

@@ -1,15 +1,10 @@
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-
-class Weights(StrEnum):
-    newest = "newest"
-    best = "best"
-    average = "average"
+from onward.cli.commands.export import Weights
 
 
 def generate(
