@@ -131,12 +131,12 @@ def test_handlers_are_restored():
     def mine(*_):
         raise AssertionError
 
-    before = signal.signal(signal.SIGUSR1, mine)
+    before, ctrl_c = signal.signal(signal.SIGUSR1, mine), signal.getsignal(signal.SIGINT)
     try:
         with pytest.raises(toy.Crash):
             toy.job(callbacks=[toy.At(2, toy.crash)]).fit()
         assert signal.getsignal(signal.SIGUSR1) is mine
-        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+        assert signal.getsignal(signal.SIGINT) is ctrl_c
     finally:
         signal.signal(signal.SIGUSR1, before)
 

@@ -85,8 +85,8 @@ class IndexedFeed:
         batching, fetcher = self._batching, Fetcher(self._data)
         gatherer, ready = self._gatherer, None
         if gatherer is None and batching.workers:
-            pin = batching.device.type == "cuda"
-            pool = worker_batches(fetcher, self._tickets(steps), batching.workers, pin=pin)
+            tickets, pin = partial(self._tickets, steps), batching.device.type == "cuda"
+            pool = worker_batches(fetcher, tickets, batching.workers, pin=pin)
             ready = stack.enter_context(pool)
 
         def load(step: int, epoch: int, start: int, examples: int) -> list[Piece]:

@@ -1,9 +1,13 @@
 """Loading in worker processes that outlive epochs, ignore signals and never outlive the job."""
 
+import gc
+import multiprocessing
 import os
 import signal
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -17,13 +21,32 @@ from onward.tree import raw_bytes
 
 # Below this size a tensor crosses faster through the pipe than through shared memory.
 _INLINE_BYTES = 128 * 1024
+_PATIENCE_SECONDS = (2, 4, 8, 16, None)
 
 
 @contextmanager
 def worker_batches(
-    fetcher: Fetcher, tickets: Iterable[Ticket], workers: int, *, pin: bool
+    fetcher: Fetcher, tickets: Callable[[], Iterable[Ticket]], workers: int, *, pin: bool
 ) -> Iterator[Iterator[Any]]:
     """The batch of each ticket, in order, loaded ahead of time."""
+    # A fork copies any lock that another thread, such as gloo's, holds at that instant, and the
+    # child may then wait for it forever. So workers that don't report for work are replaced.
+    for patience in _PATIENCE_SECONDS:
+        ready = (
+            multiprocessing.Semaphore(0) if multiprocessing.get_start_method() == "fork" else None
+        )
+        batches = _start_workers(fetcher, tickets(), workers, pin, ready)
+        try:
+            if ready is None or all(ready.acquire(timeout=patience) for _ in range(workers)):
+                yield batches
+                return
+        finally:
+            _end_workers(batches)
+
+
+def _start_workers(
+    fetcher: Fetcher, tickets: Iterable[Ticket], workers: int, pin: bool, ready: Any
+) -> Any:
     loader: DataLoader[Any] = DataLoader(
         fetcher,  # type: ignore[arg-type]
         batch_size=None,
@@ -32,7 +55,7 @@ def worker_batches(
         num_workers=workers,
         prefetch_factor=4,
         pin_memory=pin,
-        worker_init_fn=_start_worker,
+        worker_init_fn=partial(_prepare_worker, ready),
         generator=torch.Generator(
             torch.get_default_device()
         ),  # or it would draw from the global one
@@ -40,14 +63,10 @@ def worker_batches(
     # A worker inherits the blocking, so no signal can end it before it has set them aside.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS) if os.name == "posix" else None
     try:
-        batches: Any = iter(loader)
+        return iter(loader)
     finally:
         if before is not None:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
-    try:
-        yield batches
-    finally:
-        _end_workers(batches)
 
 
 def _end_workers(batches: Any) -> None:
@@ -55,10 +74,14 @@ def _end_workers(batches: Any) -> None:
     if batches._worker_pids_set:
         torch._C._remove_worker_pids(id(batches))
         batches._worker_pids_set = False
-    if hasattr(batches, "_pin_memory_thread"):
-        batches._shutdown_workers()  # That thread would wait forever on half a message.
+    if pinning := getattr(batches, "_pin_memory_thread", None):
+        # It must end first, or it would wait forever on half a message.
+        batches._pin_memory_thread_done_event.set()
+        batches._worker_result_queue.put((None, None))
+        pinning.join()
     for worker in batches._workers:
         worker.kill()
+    batches._workers_done_event = threading.Event()  # A worker may have died holding its lock.
     batches._shutdown_workers()
 
 
@@ -66,7 +89,8 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _start_worker(_: int) -> None:
+def _prepare_worker(ready: Any, _: int) -> None:
+    gc.freeze()  # Inherited garbage may own threads or GPU memory, which a fork can't release.
     # Schedulers signal every process of a job. The main process needs its workers until it has
     # finished the step, and ends them itself.
     for number in SIGNALS:
@@ -75,6 +99,8 @@ def _start_worker(_: int) -> None:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     die_with_parent()
     ForkingPickler.register(torch.Tensor, _reduce)
+    if ready is not None:
+        ready.release()
 
 
 def _reduce(tensor: torch.Tensor) -> Any:
