@@ -11,6 +11,17 @@ from onward.distributed import is_sharded, local
 from onward.scalars import Scalar
 
 _SMALL = 2**14
+_run_engine = getattr(torch.autograd.graph, "_engine_run_backward", None)
+
+
+def backward(loss: torch.Tensor, inputs: list[torch.Tensor] | None) -> None:
+    """`loss.backward(inputs=inputs)`. Checking its arguments takes a fifteenth of a small model's
+    step, so a plain scalar goes straight to the engine, as it would in the end."""
+    if inputs is not None or _run_engine is None or torch.overrides.has_torch_function_unary(loss):
+        loss.backward(inputs=inputs)
+    else:
+        seed = (torch.ones_like(loss),)
+        _run_engine((loss,), seed, False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def _values(gradient: torch.Tensor) -> torch.Tensor:

@@ -113,7 +113,7 @@ class Objective:
 
         for piece in pieces:
             if loss is not None:
-                loss.backward(inputs=inputs)
+                gradients.backward(loss, inputs)
             seed = rng.derive(self._conf.seed, _FORWARD, step, piece.offset, self._turn or 0)
             rng.seed_all(seed, self._device)
             output = self.loss.measure(piece.batch, piece.size, outcome.means)
@@ -133,7 +133,7 @@ class Objective:
             replicas.backward(loss, inputs)
             outcome.total, outcome.weight = sums()
         elif loss is not None:
-            loss.backward(inputs=inputs)
+            gradients.backward(loss, inputs)
         found = [gradient for weight in weights if (gradient := weight.grad) is not None]
         self._finish(found, guess / scale, outcome)
         if self.scale is not None and outcome.verdict in (Verdict.APPLY, Verdict.OVERFLOW):

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,11 +24,13 @@ class Update:
 
     torch wraps that method to run hooks and to label it for the profiler, and on a small model the
     label costs a tenth of the whole step. So while there are no hooks and no profiler, this goes
-    past the wrapper. Whatever else anyone has put around the method is left in place.
+    past that wrapper, and past the one that turns gradients off and keeps torch.compile out.
+    Whatever else anyone has put around the method is left in place.
     """
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer, self._inner = optimizer, None
+        self._optimizer = optimizer
+        self._inner: Any = None
         self._patch = vars(optimizer).get("step")
         method = type(optimizer).step
         if not _defined_in(method, "Optimizer.profile_hook_step."):
@@ -43,6 +46,9 @@ class Update:
                 getattr(_torch_optimizer, "_global_optimizer_post_hooks", True),
             )
             self._inner = method.__wrapped__
+            plain = not optimizer.defaults.get("differentiable", True)
+            if plain and _defined_in(self._inner, "_use_grad_for_differentiable."):
+                self._inner = partial(_without_gradients, self._inner.__wrapped__)
 
     def apply(self) -> None:
         optimizer = self._optimizer
@@ -56,6 +62,15 @@ class Update:
         else:
             optimizer._opt_called = True
             self._inner(optimizer)
+
+
+def _without_gradients(step: Any, optimizer: Any) -> None:
+    before = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)
+    try:
+        step(optimizer)
+    finally:
+        torch._C._set_grad_enabled(before)
 
 
 def _defined_in(function: Any, scope: str) -> bool:
