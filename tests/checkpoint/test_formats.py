@@ -1,0 +1,103 @@
+"""What each released format wrote still opens, whole.
+
+`PYTHONPATH=tests python tests/checkpoint/test_formats.py` writes the fixture of the current format.
+Never rewrite the fixture of a released one, nor change the job below.
+"""
+
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import ranks
+import support
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from onward import (
+    Callback,
+    StopCriterionConf,
+    Trainer,
+    TrainingConf,
+    TrainState,
+    WeightAverage,
+    setup,
+)
+from onward.callbacks import CosineSchedule, MetricCallback
+from onward.checkpoint.manifest import FORMAT
+from onward.metrics import MeanAbsoluteError
+from onward.sharding import shard
+from onward.weights import describe, export, load_weights
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+VERSIONS = range(1, FORMAT + 1)
+
+
+class Preempt(Callback):
+    def on_step_end(self, run):
+        if run.step == 5:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def loss_fn(model, x):
+    prediction, target = model(x), x.sum(1, keepdim=True)
+    return {"loss": (prediction - target).square().mean(), "outputs": (prediction, target)}
+
+
+def network():
+    return nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.25), nn.Linear(3, 1)).double()
+
+
+def fit(run_dir, *callbacks):
+    cadences = {"summary_freq": 3, "rec_validation_freq": 2, "keep_checkpoints": 1}
+    conf = TrainingConf(max_steps=10, batch_size=2, grad_agg_freq=2, device="cpu", **cadences)
+    device = setup(conf)
+    model = shard(network(), device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
+    data = torch.arange(22.0).double().view(11, 2).sin()
+    return Trainer(
+        TrainState(model, optimizer, average=WeightAverage(model, 0.5)),
+        loss_fn,
+        data,
+        conf,
+        run_dir=run_dir,
+        validation=data,
+        callbacks=[CosineSchedule(), MetricCallback(MeanAbsoluteError(), "mae"), *callbacks],
+        stop=StopCriterionConf(metric="validation/mae", freq=2),
+    ).fit()
+
+
+@pytest.mark.parametrize("kind", ["run", "sharded-run"])
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_run_resumes_to_the_result_that_its_own_release_reached(tmp_path, version, kind):
+    fixture = FIXTURES / f"format-{version}"
+    run_dir = shutil.copytree(fixture / kind, tmp_path / "run")
+    fit(run_dir)
+    export(run_dir, tmp_path / "weights")
+    # Not bit for bit: the fixture comes from another machine.
+    torch.testing.assert_close(
+        load_file(tmp_path / "weights"), load_file(fixture / "final.safetensors")
+    )
+    torch.testing.assert_close(support.read_log(run_dir), support.read_log(fixture))
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_an_export_loads_with_its_record(version):
+    file = FIXTURES / f"format-{version}" / "final.safetensors"
+    assert load_weights(network(), file).iterations == describe(file).stats.iterations == 10
+
+
+def write_fixture(folder):
+    folder.mkdir(parents=True)
+    ranks.outcomes(2, lambda rank: fit(folder / "sharded-run", Preempt()))
+    with pytest.raises(SystemExit):
+        fit(folder / "run", Preempt())
+    fit(folder / "straight")
+    export(folder / "straight", folder / "final.safetensors")
+    shutil.copy(folder / "straight" / "metrics.jsonl", folder)
+    shutil.rmtree(folder / "straight")
+
+
+if __name__ == "__main__":
+    write_fixture(FIXTURES / f"format-{FORMAT}")
