@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -21,6 +22,7 @@ from onward.scalars import Means, Scalar, as_scalar, is_asynchronous
 from onward.schedule import Schedule
 
 _FORWARD, _UPDATE = rng.Purpose.FORWARD, rng.Purpose.UPDATE
+_HOST = torch.device("cpu")
 
 
 class Verdict(Enum):
@@ -64,7 +66,7 @@ class Objective:
         """`turn` is this objective's place among several, or None if it is the only one."""
         self.loss, self.schedule, self.optimizer = loss, schedule, schedule.optimizer
         self._conf, self._ranks, self._device, self._turn = conf, world.size, device, turn
-        self._rank, self._update = world.rank, Update(self.optimizer)
+        self._rank, self._host_group, self._update = world.rank, world.group, Update(self.optimizer)
         own_kind = not type(self.optimizer).__module__.startswith("torch.optim.")
         self._may_draw = own_kind or world.size > 1  # torch's draw nothing, but their hooks might
         self._closure = needs_closure(self.optimizer)
@@ -129,9 +131,10 @@ class Objective:
             del output  # Its outputs would hold memory through the backward pass.
 
         if replicas is not None:
-            sums = start_sum([outcome.total, outcome.weight], self._device)
+            sums = self._start_sums(outcome)
             replicas.backward(loss, inputs)
-            outcome.total, outcome.weight = sums()
+            outcome.total, outcome.weight, *counts = sums()
+            outcome.images, outcome.videos = map(int, counts)
         elif loss is not None:
             gradients.backward(loss, inputs)
         found = [gradient for weight in weights if (gradient := weight.grad) is not None]
@@ -140,6 +143,14 @@ class Objective:
             overflow = outcome.verdict is Verdict.OVERFLOW
             self.scale.update(overflow=overflow, weight_per_example=outcome.weight / examples)
         return outcome
+
+    def _start_sums(self, outcome: Outcome) -> Callable[[], list[Scalar]]:
+        amounts, counts = [outcome.total, outcome.weight], [outcome.images, outcome.videos]
+        if self._device == _HOST:
+            return start_sum([*amounts, *counts], _HOST)
+        # The record needs its counts at once, so they mustn't pass through a GPU.
+        sums = start_sum(amounts, self._device), start_sum(counts, _HOST, self._host_group)
+        return lambda: sums[0]() + sums[1]()
 
     def _share(self, loss: Any, factor: Scalar) -> torch.Tensor | None:
         """What to differentiate for one piece; None if it adds nothing."""

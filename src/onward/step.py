@@ -18,13 +18,10 @@ from onward.modules import Buffers
 from onward.objective import Objective, Outcome, Verdict
 from onward.optimizers import needs_closure, weights_of
 from onward.record import RECORD_KEYS
-from onward.replicas import start_sum
 from onward.scalars import Means
 from onward.schedule import Schedule, needs_metric
 from onward.state import TrainState
 from onward.state_io import by_name, replicated_modules
-
-_HOST = torch.device("cpu")
 
 
 def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World) -> None:
@@ -133,10 +130,8 @@ class Stepper:
                 self._run.weight = outcome.weight
 
         if self._world.size > 1:
-            counts = start_sum([images, videos], _HOST, self._world.group)
             # Rank 0's buffers are the ones that are saved, so all go on from those, as in DDP.
             broadcast_from_first(self._buffers)
-            images, videos = map(int, counts())
         if updated and state.average is not None:
             state.average.update()
         started, self._clock = self._clock, time.perf_counter()
