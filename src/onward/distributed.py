@@ -4,6 +4,8 @@ import atexit
 import os
 import pickle
 import sys
+import time
+import uuid
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
-from onward.errors import InputError
+from onward.errors import InputError, some
 from onward.interrupts import die_with_parent
 
 _SLOT_BYTES = 4096
@@ -36,17 +38,38 @@ def join(device: torch.device) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's ranks are outside its process group.
         die_with_parent()
     store, rank, size = next(rendezvous("env://"))
-    # torchrun keeps one store across restarts, with the addresses of the dead ranks still in it.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",
-        store=torch._C._distributed_c10d.PrefixStore(f"onward/{attempt}", store),
+        store=torch._C._distributed_c10d.PrefixStore(_fresh_prefix(store, rank, size), store),
         rank=rank,
         world_size=size,
         device_id=device if on_gpu else None,
     )
     atexit.register(_leave)
+
+
+def _fresh_prefix(store: Any, rank: int, size: int) -> str:
+    """A name that the ranks of this start share, and that no earlier start used.
+
+    torchrun keeps one store across restarts, with the dead ranks' addresses in it, and each machine
+    counts restarts in its own way. So every rank asks rank 0 under a name that it has just drawn.
+    Rank 0 can't tell a dead rank's question from a new one, and answers until it has been heard.
+    """
+    name = f"onward/{uuid.uuid4()}"
+    if rank != 0:
+        store.set(f"onward/asking/{rank}", name)
+        prefix: str = store.get(f"{name}/answer").decode()
+        store.set(f"{prefix}/heard/{rank}", "yes")
+        return prefix
+    waiting, deadline = [*range(1, size)], time.monotonic() + store.timeout.total_seconds()
+    while waiting := [other for other in waiting if not store.check([f"{name}/heard/{other}"])]:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"The ranks {some(waiting)} didn't join within {store.timeout}.")
+        for other in waiting:
+            store.set(store.get(f"onward/asking/{other}").decode() + "/answer", name)
+        time.sleep(0.01)
+    return name
 
 
 def _leave() -> None:

@@ -12,15 +12,20 @@ import toy
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 KILLED_ONCE = """
-import os, signal, sys
+import os, signal
 import toy
 
-def kill_once(run):
-    if run.rank == 1 and not os.path.exists("killed"):
-        open("killed", "w").close()
-        os.kill(os.getpid(), signal.SIGKILL)
+def fail_once(run):
+    if not os.path.exists(f"failed-{run.rank}"):
+        open(f"failed-{run.rank}", "w").close()
+        if run.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        # Stuck, as in NCCL. Its agent restarts it without counting that, unlike the other agent.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.pause()
 
-toy.job("run", callbacks=[toy.At(12, kill_once)]).fit()
+print("A worker starts.", flush=True)
+toy.job("run", callbacks=[toy.At(12, fail_once)]).fit()
 """
 
 
@@ -42,7 +47,7 @@ def test_two_nodes_finish_a_job_in_which_a_worker_was_killed(tmp_path):
         for agent in agents:
             agent.terminate()
     assert [agent.returncode for agent in agents] == [0, 0], output
-    assert (tmp_path / "killed").exists() and output.count("Resuming at step") == 1
+    assert output.count("A worker starts.") == 4 and output.count("Resuming at step") == 1
     support.assert_same_run(tmp_path / "run", tmp_path / "straight")
 
 
