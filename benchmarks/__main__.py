@@ -10,6 +10,7 @@ BENCHMARKS = {
     "transformer": "loops",
     "long_run": "loops",
     "save": "saving",
+    "resume": "saving",
     "save_memory": "saving",
     "first_batch": "startup",
     "imports": "startup",

@@ -58,7 +58,8 @@ def cost_of_saves(state, device, save=None, **options):
 def save(options):
     warnings.simplefilter("ignore")
     state, device, pending = adam_state(options.device), options.device, []
-    cost_of_saves(state, device)
+    with quietly():
+        cost_of_saves(state, device)
     tensors = [*state.model.state_dict().values()]
     tensors += [t for entry in state.optimizer.state.values() for t in entry.values()]
     warm = [torch.zeros(t.shape, pin_memory=device != "cpu") for t in tensors]
@@ -97,11 +98,10 @@ def save(options):
     for name, values in costs.items():
         lost = sorted(1e3 * total for _, total in values)
         print(f"{name:34} {median(lost):9.1f} ms  ({lost[0]:.0f} to {lost[-1]:.0f})")
-    print("The resume:")
-    resume(options)
 
 
 def resume(options):
+    warnings.simplefilter("ignore")
     conf = TrainingConf(max_steps=1, device=options.device)
 
     def onward(state=None):

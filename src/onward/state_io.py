@@ -81,7 +81,7 @@ def nonfinite_buffers(state: "TrainState", contents: Contents) -> frozenset[str]
     """Buffers that hold an infinity by design, such as an attention mask."""
     named = state.model.named_parameters(remove_duplicate=False)
     trained = {bare_name(state.model, name) for name, weight in named if weight.requires_grad}
-    return frozenset(contents.nonfinite_weights()) - trained
+    return frozenset(contents.nonfinite_weights(but=frozenset(trained)))
 
 
 def _describe_optimizers(state: "TrainState") -> dict[str, str]:

@@ -74,12 +74,15 @@ class Contents:
                 self._weights[key] = (file, name)
         return {**node, "name": name} | ({} if tensor.is_cpu else {"on_device": True})
 
-    def nonfinite_weights(self) -> list[str]:
-        places = self._weights.items()
-        return [key for key, (file, name) in places if not _is_finite(self.files[file][name])]
+    def nonfinite_weights(self, but: frozenset[str]) -> list[str]:
+        return [
+            key
+            for key, (file, name) in self._weights.items()
+            if key not in but and not _is_finite(self.files[file][name])
+        ]
 
     def refuse_nonfinite(self, exempt: frozenset[str]) -> None:
-        if bad := [key for key in self.nonfinite_weights() if key not in exempt]:
+        if bad := self.nonfinite_weights(but=exempt):
             raise NonFiniteError(
                 f"At step {self.step} the model has non-finite values in {some(bad)}, so it was "
                 "not saved. Older checkpoints are untouched. Try a lower learning rate."
