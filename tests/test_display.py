@@ -267,3 +267,21 @@ def test_a_closed_pipe_ends_nothing(tmp_path):
 )
 def test_durations(seconds, text):
     assert display.format_duration(seconds) == text
+
+
+@pytest.mark.parametrize(
+    ("layer", "frozen", "told"),
+    [
+        (torch.nn.Dropout, False, True),
+        (torch.nn.Dropout, True, False),
+        (torch.nn.ReLU, False, False),
+    ],
+)
+def test_the_start_names_a_part_that_trains_without_its_dropout(capsys, layer, frozen, told):
+    backbone = torch.nn.Sequential(torch.nn.Linear(2, 2), layer()).requires_grad_(not frozen)
+    model = torch.nn.Sequential(backbone.eval(), torch.nn.Linear(2, 1))
+    state = TrainState(model, torch.optim.SGD(model.parameters()))
+    Trainer(
+        state, lambda model, x: model(x).sum(), torch.ones(4, 2), TrainingConf(max_steps=1)
+    ).fit()
+    assert ("0 will train in eval mode" in capsys.readouterr().out) == told

@@ -25,6 +25,7 @@ from onward.journal import Journal
 from onward.keeper import NEW_RUN, Keeper
 from onward.loggers import Logger
 from onward.loss import Loss
+from onward.modules import trained_in_eval_mode
 from onward.optimizers import weights_of
 from onward.progress import Progress
 from onward.schedule import hyperparameters_of
@@ -228,11 +229,7 @@ class Fit:
         )
         if run.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
             say("Some GPU kernels vary from run to run. For equal bits, turn on `deterministic`.")
-        if resting := [
-            name
-            for name, part in model.named_modules()
-            if not part.training and any(w.requires_grad for w in part.parameters())
-        ]:
+        if resting := trained_in_eval_mode(model):
             say(f"{some(resting, 1)} will train in eval mode. If that isn't meant, call .train().")
         if checkpoint is not None:
             say(f"Resuming at step {run.step} from {checkpoint.path}.")

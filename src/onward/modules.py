@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 _REPLICA_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_CHANGED_BY_MODE = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase)
 
 
 def without_replica_wrapper(model: nn.Module) -> nn.Module:
@@ -77,6 +78,17 @@ def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
     for module, mode in modes:
         if module.training != mode:
             module.train(mode)
+
+
+def trained_in_eval_mode(model: nn.Module) -> list[str]:
+    """The trainable parts that are in eval mode, and have a layer that this changes."""
+    return [
+        name
+        for name, part in model.named_modules()
+        if not part.training
+        and any(weight.requires_grad for weight in part.parameters())
+        and any(isinstance(layer, _CHANGED_BY_MODE) for layer in part.modules())
+    ]
 
 
 def reshard(model: nn.Module) -> None:
