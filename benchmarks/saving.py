@@ -13,7 +13,10 @@ from torch import nn
 from benchmarks.measure import alternate, in_fresh_process, megabytes, now, quietly, report
 from onward import Callback, Trainer, TrainingConf, TrainState
 
-STEPS_A_SAVE = 14  # long enough for any of the saves to end
+
+def steps_a_save(device):
+    """Enough steps for any of the saves to end."""
+    return 14 if torch.device(device).type == "cpu" else 300
 
 
 def adam_state(device):
@@ -41,13 +44,14 @@ class Timeline(Callback):
 
     def on_step_end(self, run):
         self.ends.append(now(run.device))
-        if self.save and run.step % (2 * STEPS_A_SAVE) == 0:
+        if self.save and run.step % (2 * steps_a_save(run.device)) == 0:
             self.save()
 
 
 def cost_of_saves(state, device, save=None, **options):
     """The second save's pause, and how much longer its stretch of steps takes than a quiet one."""
-    n, timeline, state.step = STEPS_A_SAVE, Timeline(save), 2 * STEPS_A_SAVE - 1
+    n, timeline = steps_a_save(device), Timeline(save)
+    state.step = 2 * n - 1
     conf = TrainingConf(max_steps=5 * n, batch_size=4, save_network_freq=2 * n, device=device)
     Trainer(state, loss_fn, torch.randn(4, 1024), conf, callbacks=[timeline], **options).fit()
     ends, starts = timeline.ends, timeline.starts

@@ -25,7 +25,7 @@ class Noisy:
 
     def __getitem__(self, index):
         self.read.append(index)
-        noise = torch.randn(4) + np.random.randn() + random.random()
+        noise = torch.randn(4, device=self.x.device) + np.random.randn() + random.random()
         return self.x[index] + 0.1 * noise, self.x[index].sum(0, keepdim=True), index
 
 

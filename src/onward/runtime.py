@@ -67,6 +67,9 @@ def _use_deterministic_kernels() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.backends.cudnn.benchmark = False  # It would choose kernels by the clock.
+    # Autograd orders its sums by counters that each thread keeps. Second derivatives that a GPU's
+    # own thread had built would be added up in an order that depends on the process's past.
+    torch.autograd.set_multithreading_enabled(False)
     # That only finds reads of memory that nothing wrote, at a kernel for each allocation.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 

@@ -11,3 +11,4 @@ def gpu():
     yield
     torch.cuda.set_sync_debug_mode("default")
     torch.use_deterministic_algorithms(False)
+    torch.autograd.set_multithreading_enabled(True)

@@ -57,6 +57,27 @@ def test_deterministic_makes_atomic_sums_repeat(tmp_path, capsys):
     support.assert_same_run(tmp_path / "resumed", tmp_path / "straight")
 
 
+def test_second_derivatives_repeat_whatever_the_process_did_before(tmp_path):
+    def loss_fn(model, batch):
+        x = batch[0].requires_grad_()
+        with torch.enable_grad():
+            u = model(x)
+            (slope,) = torch.autograd.grad(u.sum(), x, create_graph=True)
+            (bend,) = torch.autograd.grad(slope.sum(), x, create_graph=True)
+        return {"loss": (u * slope + bend - 1).square().mean(), "outputs": (u, batch[1])}
+
+    chain = x = torch.ones((), device="cuda", requires_grad=True)
+    for _ in range(100):
+        chain = chain.sin()
+    for _ in range(200):  # The GPU's autograd thread has now built the most nodes.
+        torch.autograd.grad(chain, x, create_graph=True)
+    job(tmp_path / "first", loss_fn=loss_fn, deterministic=True).fit()
+    for _ in range(200_000):  # And now this thread has.
+        x.view(())
+    job(tmp_path / "second", loss_fn=loss_fn, deterministic=True).fit()
+    support.assert_same_run(tmp_path / "second", tmp_path / "first")
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()
