@@ -16,6 +16,12 @@ ROOT = Path(__file__).parent.parent
 ONWARD = [sys.executable, "-m", "onward"]
 
 
+def torchrun(ranks):
+    """The command that starts local ranks, which meet on loopback."""
+    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *meeting]
+
+
 def shared_data(relative):
     """A file of the real data, which isn't part of the project; the test skips without it."""
     path = Path(os.environ.get("ONWARD_TEST_DATA", ROOT.parent / "shared" / "data")) / relative

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from onward import gradients
 from onward.distributed import is_sharded
 from onward.scalars import Scalar, as_scalar
 
@@ -62,7 +63,7 @@ class Replicas:
             self._first_pass = False
             inputs = inputs and [*inputs, self._holder.weights[-1]]
         if loss is not None:
-            loss.backward(inputs=inputs)
+            gradients.backward(loss, inputs)
 
 
 @contextmanager

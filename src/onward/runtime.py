@@ -70,7 +70,7 @@ def _use_deterministic_kernels() -> None:
     # Autograd orders its sums by counters that each thread keeps. Second derivatives that a GPU's
     # own thread had built would be added up in an order that depends on the process's past.
     torch.autograd.set_multithreading_enabled(False)
-    # That only finds reads of memory that nothing wrote, at a kernel for each allocation.
+    # Filling only finds reads of memory that nothing wrote, at a kernel for each allocation.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 

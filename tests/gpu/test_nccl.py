@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 
 import pytest
@@ -8,10 +7,10 @@ import toy
 
 
 def on_two_ranks(run_dir, kind, last_step=-1):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     script = Path(__file__).with_name("rank_job.py")
-    return support.run(*torchrun, script, run_dir, kind, last_step, code=int(last_step > 0))
+    return support.run(
+        *support.torchrun(2), script, run_dir, kind, last_step, code=int(last_step > 0)
+    )
 
 
 @pytest.mark.parametrize("kind", ["replicas", "shards"])

@@ -106,10 +106,8 @@ def test_accumulation_trains_like_one_large_batch():
 
 
 def test_three_ranks_train_like_one(tmp_path):
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=3"]
-    meeting = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "PYTHONPATH": str(support.ROOT / "tests")}
-    support.run(*launch, *meeting, __file__, tmp_path, env=environment)
+    support.run(*support.torchrun(3), __file__, tmp_path, env=environment)
     ranks = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))]
     assert len(ranks) == 3 and ranks[0] == ranks[1] == ranks[2]
     for result in ranks[0]:

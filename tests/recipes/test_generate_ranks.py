@@ -36,10 +36,8 @@ def test_two_ranks_resume_exactly_and_agree_with_one(tmp_path):
     write_text(tmp_path / "text.txt")
     write_model(tmp_path / "model")
     example.write(tmp_path / "orders.jsonl", 40)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = os.environ | {"PYTHONPATH": str(support.ROOT / "tests")}
-    support.run(*launch, *loopback, __file__, tmp_path, env=environment)
+    support.run(*support.torchrun(2), __file__, tmp_path, env=environment)
 
     for recipe, overrides in recipes(tmp_path).items():
         straight, resumed = tmp_path / recipe / "straight", tmp_path / recipe / "resumed"

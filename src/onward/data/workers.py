@@ -56,9 +56,8 @@ def _start_workers(
         prefetch_factor=4,
         pin_memory=pin,
         worker_init_fn=partial(_prepare_worker, ready),
-        generator=torch.Generator(
-            torch.get_default_device()
-        ),  # or it would draw from the global one
+        # Without its own, it would draw from the global one.
+        generator=torch.Generator(torch.get_default_device()),
     )
     # A worker inherits the blocking, so no signal can end it before it has set them aside.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS) if os.name == "posix" else None
