@@ -16,7 +16,7 @@ from benchmarks import contenders
 from benchmarks.loops import classify, race
 from benchmarks.measure import megabytes, quietly, report
 from onward import Trainer, TrainingConf, TrainState, setup
-from onward.sharding import shard
+from onward.distributed.fsdp import shard
 
 
 def launch(ranks, function, options, **more):

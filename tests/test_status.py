@@ -3,6 +3,7 @@ import math
 import shutil
 import signal
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 
 from onward import Callback, Trainer, TrainingConf, TrainState, setup
 from onward.errors import InputError, OnwardWarning
-from onward.runfolder import Attempt, RunFolder
+from onward.runfolder.folder import Attempt, RunFolder
 from onward.status import read_status
 
 
@@ -117,9 +118,7 @@ def test_time_adds_up_and_no_lost_step_counts_twice(tmp_path):
         spent = {"steps": 0.75 * steps, "data": 0.25 * steps, "validation": 2, "saving": 1}
         attempt = Attempt(first, last, 210, 1, "cpu", "finished", seconds=spent)
         attempt.started, attempt.updated = 1000, 1000 + steps + 8
-        file = folder.next_attempt_file()
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(json.dumps(vars(attempt)))
+        folder.add_attempt(replace(attempt)).path.write_text(json.dumps(vars(attempt)))
     status = read_status(tmp_path)
     assert status.steps_redone == status.seconds_redone == 130 + 60 + 160 - 210
     assert status.seconds == {

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from onward import Callback
-from onward.cli.config import compose
-from onward.cli.jobs import build_job, make_trainer
 from onward.generation import stream
+from onward.yaml_jobs.build import build_job, make_trainer
+from onward.yaml_jobs.compose import compose
 
 SMALL = [
     "model.layers=1",

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from onward.average import WeightAverage
+    from onward.callbacks.base import Callback
+    from onward.callbacks.run import Run
+    from onward.checkpoint.stats import TrainingStats
     from onward.conf import (
         NTKConf,
         StopCriterionConf,
@@ -15,31 +17,31 @@ if TYPE_CHECKING:
         register_training_configs,
     )
     from onward.data import Data
-    from onward.hooks import Callback, Run
+    from onward.distributed.setup import setup
     from onward.job import Job
-    from onward.record import TrainingStats, WeightTrainingStat
-    from onward.runtime import setup
-    from onward.state import TrainState
+    from onward.state.average import WeightAverage
+    from onward.state.record import WeightTrainingStat
+    from onward.state.train_state import TrainState
     from onward.trainer import Result, Trainer
 
 # Names load on first use, so that commands which only read files start without torch.
 _HOMES = {
-    "Callback": "hooks",
+    "Callback": "callbacks.base",
     "Data": "data",
     "Job": "job",
     "NTKConf": "conf",
     "Result": "trainer",
-    "Run": "hooks",
+    "Run": "callbacks.run",
     "StopCriterionConf": "conf",
-    "TrainState": "state",
+    "TrainState": "state.train_state",
     "Trainer": "trainer",
     "TrainingConf": "conf",
-    "TrainingStats": "record",
+    "TrainingStats": "checkpoint.stats",
     "VariationalTraining": "conf",
-    "WeightAverage": "average",
-    "WeightTrainingStat": "record",
+    "WeightAverage": "state.average",
+    "WeightTrainingStat": "state.record",
     "register_training_configs": "conf",
-    "setup": "runtime",
+    "setup": "distributed.setup",
 }
 
 __all__ = [

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import InitVar, dataclass, field, fields, replace
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, Self
 
+from onward.checks import whole_number
 from onward.errors import InputError, suggest
 
 Cadence = int | str
@@ -35,12 +36,7 @@ class _Checked:
         return InputError(f"{key} must be {wanted}, not {getattr(self, key)!r}.")
 
     def _check_whole(self, key: str, least: int, otherwise: str = "") -> None:
-        value = getattr(self, key)
-        # 1e5 is how people write a hundred thousand steps.
-        whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-        if isinstance(value, bool) or not whole or int(value) < least:
-            raise self._refuse(key, f"a whole number of at least {least}{otherwise}")
-        object.__setattr__(self, key, int(value))
+        object.__setattr__(self, key, whole_number(getattr(self, key), key, least, hint=otherwise))
 
     def _check_cadence(self, *keys: str) -> None:
         for key in keys:

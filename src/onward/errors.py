@@ -15,6 +15,10 @@ __all__ = [
     "OnwardError",
     "OnwardWarning",
     "WriteError",
+    "needs_extra",
+    "some",
+    "suggest",
+    "warn",
 ]
 
 

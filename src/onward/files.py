@@ -1,11 +1,16 @@
-"""Writing files so that a kill or a power cut leaves the old content or the new."""
+"""Writing files and folders so that a kill or a power cut leaves the old content or the new."""
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from onward.errors import WriteError
+
+__all__ = ["flush_to_disk", "replace_file", "replace_folder", "writing"]
+
+DRAFT, REPLACED = ".draft-", ".replaced-"
 
 
 @contextmanager
@@ -52,3 +57,49 @@ def replace_file(path: Path, chunks: Iterable[bytes | memoryview], *, flush: boo
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def replace_folder(path: Path) -> Iterator[Path]:
+    """Gives an empty folder to fill, which takes the place of `path` when the block succeeds."""
+    draft = draft_of(path)
+    remove(draft)
+    with writing(path):
+        draft.mkdir(parents=True)
+        yield draft
+    for written in draft.rglob("*"):
+        flush_to_disk(written)
+    commit(path)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(DRAFT + path.name)
+
+
+def surviving(path: Path) -> Path:
+    """`path`, or its old self if a kill came between the two renames that replace it."""
+    if path.exists():
+        return path
+    replaced = path.with_name(REPLACED + path.name)
+    return replaced if replaced.exists() else path
+
+
+def remove(path: Path) -> None:
+    with writing(path):
+        if path.is_symlink() or path.is_file():
+            path.unlink()
+        elif path.exists():
+            shutil.rmtree(path)
+
+
+def commit(path: Path) -> None:
+    """Turn the finished draft of `path` into `path`."""
+    flush_to_disk(draft_of(path))
+    replaced = path.with_name(REPLACED + path.name)
+    with writing(path):
+        if path.exists():  # A rename can't land on a folder that holds files.
+            remove(replaced)
+            path.rename(replaced)
+        draft_of(path).rename(path)
+    flush_to_disk(path.parent)
+    remove(replaced)

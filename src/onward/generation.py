@@ -10,15 +10,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import torch
 
+from onward.checks import whole_number
 from onward.errors import InputError, some
-from onward.modules import evaluating
-
-if TYPE_CHECKING:
-    from onward.job import Job
+from onward.state.train_state import TrainState
+from onward.torchutil.modules import evaluating
 
 __all__ = ["Chunk", "Generate", "Request", "Usage", "stream"]
 
@@ -47,18 +46,21 @@ class Request:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        def check(key: str, kind: type, least: float, most: float, wanted: str) -> None:
+        def check_whole(key: str, least: int, most: int | None = None) -> None:
+            object.__setattr__(self, key, whole_number(getattr(self, key), key, least, most))
+
+        def check_real(key: str, least: float, most: float, wanted: str) -> None:
             value = getattr(self, key)
-            is_number = isinstance(value, (int, kind)) and not isinstance(value, bool)
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
             if not is_number or not least <= value <= most or value == math.inf:
                 raise InputError(f"{key} must be {wanted}, not {value!r}.")
 
-        check("max_tokens", int, 1, MAX_TOKENS, f"a whole number from 1 to {MAX_TOKENS:,}")
-        check("temperature", float, 0, math.inf, "a number of at least 0")
-        check("top_p", float, math.ulp(0), 1, "above 0 and at most 1")
-        check("seed", int, 0, 2**64 - 1, "a whole number from 0 to 2⁶⁴ − 1")
+        check_whole("max_tokens", 1, MAX_TOKENS)
+        check_real("temperature", 0, math.inf, "a number of at least 0")
+        check_real("top_p", math.ulp(0), 1, "above 0 and at most 1")
+        check_whole("seed", 0, 2**64 - 1)
         if self.top_k is not None:
-            check("top_k", int, 1, math.inf, "a whole number of at least 1")
+            check_whole("top_k", 1)
         if not isinstance(self.prompt, str):
             raise InputError(f"prompt must be text, not {self.prompt!r}.")
 
@@ -88,8 +90,15 @@ class Chunk:
 Generate = Callable[[Sequence[Request]], Iterable[Chunk]]
 
 
+class _Job(Protocol):
+    """What `stream` needs of an onward.Job."""
+
+    state: TrainState
+    generate: Generate | None
+
+
 @torch.no_grad()  # On a generator, this gives the caller its own grad mode back between chunks.
-def stream(job: "Job", requests: Iterable[Request], batch_size: int = 8) -> Iterator[Chunk]:
+def stream(job: _Job, requests: Iterable[Request], batch_size: int = 8) -> Iterator[Chunk]:
     """Run `job.generate` on the requests, `batch_size` at a time, and hold it to the contract."""
     if job.generate is None:
         raise InputError(

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
+from onward.callbacks.base import Callback
 from onward.generation import Generate
-from onward.hooks import Callback
-from onward.loss import LossFn
-from onward.state import TrainState
+from onward.state.train_state import TrainState
+from onward.step.loss import LossFn
 
 
 @dataclass

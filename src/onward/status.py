@@ -2,26 +2,22 @@
 
 import json
 import math
-import sys
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from onward.checkpoint.manifest import Manifest, read_manifest
-from onward.display import format_duration, format_number, printable
 from onward.errors import DamagedCheckpointError, InputError, some
-from onward.runfolder import Attempt, RunFolder
-from onward.text import read_text
+from onward.runfolder.folder import Attempt, RunFolder
+from onward.runfolder.reading import figures_of, reading_run
+from onward.text.formatting import format_duration, format_number, printable
 
 __all__ = ["Status", "read_status"]
 
 RECENT_LINES = 20_000
-MAX_CONFIG_BYTES = 2**22
-MAX_CONFIG_VALUES = 50_000
 _ACTIVITIES = {"data": "waiting for data"}
 
 
@@ -137,16 +133,6 @@ def read_status(run_dir: str | Path) -> Status:
     )
 
 
-@contextmanager
-def reading_run(folder: RunFolder) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Could not read {error.filename or folder.path}: {error.strerror}."
-        ) from None
-
-
 def _no_run(path: Path) -> InputError:
     if not path.exists():
         return InputError(f"{path} doesn't exist. Give the run_dir of a run.")
@@ -173,23 +159,9 @@ def _newest_manifest(checkpoints: dict[int, Path]) -> Manifest | None:
     return None
 
 
-def figures_of(line: Mapping[str, Any]) -> dict[str, float]:
-    """The values in a line of the log, with NaN for its nulls."""
-    return {
-        key: math.nan if value is None else value
-        for key, value in line.items()
-        if key != "step"
-        and (
-            type(value) is float
-            or value is None
-            or (type(value) is int and abs(value) <= sys.float_info.max)
-        )
-    }
-
-
 def _last_figures(folder: RunFolder) -> dict[str, dict[str, Any]]:
     last: dict[str, dict[str, Any]] = {}
-    for line, _ in islice(folder.records_backwards(), RECENT_LINES):
+    for line, _ in islice(folder.lines_backwards(), RECENT_LINES):
         if len(line.keys() - last.keys()) > 1:  # One is "step".
             for key, value in figures_of(line).items():
                 finite = value if math.isfinite(value) else None
@@ -213,38 +185,3 @@ def _seconds(attempts: list[Attempt]) -> dict[str, float]:
     }
     elapsed = sum(attempt.updated - attempt.started for attempt in attempts)
     return seconds | {"other": max(0.0, elapsed - sum(seconds.values()))}
-
-
-def read_settings(folder: RunFolder) -> dict[str, Any]:
-    """The run's `config.yaml`, if it has one, as dotted keys with plain values."""
-    import yaml
-
-    if not folder.config.exists():
-        return {}
-    try:
-        config = yaml.safe_load(read_text(folder.config, max_bytes=MAX_CONFIG_BYTES))
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{folder.config} is not valid YAML: {error}") from None
-    if not isinstance(config, dict | None):
-        raise InputError(f"{folder.config} must hold sections such as `training:`.")
-    return flatten(config or {}, folder.config)
-
-
-def flatten(config: Mapping[Any, Any], name: object) -> dict[str, Any]:
-    settings = {}
-    budget = MAX_CONFIG_VALUES  # Aliases can make a few lines stand for billions of values.
-    pending = [(str(key), value) for key, value in config.items()][::-1]
-    while pending:
-        key, value = pending.pop()
-        children = []
-        if isinstance(value, dict | list | tuple):
-            children = list(value.items() if isinstance(value, dict) else enumerate(value))
-        budget -= len(children) + len(key) // 100
-        if budget < 0:
-            raise InputError(f"{name} has more than {MAX_CONFIG_VALUES:,} values, the limit.")
-        nested = any(isinstance(child, dict | list | tuple) for _, child in children)
-        if children and (nested or isinstance(value, dict)):
-            pending += [(f"{key}.{part}", child) for part, child in reversed(children)]
-        else:
-            settings[key] = value
-    return settings

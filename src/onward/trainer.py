@@ -1,33 +1,36 @@
-"""The Trainer and its loop. A step goes on in step.py and objective.py."""
+"""The Trainer, and the whole loop. The step itself goes on in step/objective.py."""
 
 import os
 import signal
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
-from onward import rng, runtime
+from onward.callbacks.base import Callback
+from onward.callbacks.dispatch import Hooks, check_callbacks
+from onward.callbacks.run import Inbox, Run
 from onward.conf import StopCriterionConf, TrainingConf, as_stop_conf, as_training_conf
-from onward.data.feed import steps_on
-from onward.data.spec import Data, as_data
-from onward.data.work import Batching
-from onward.distributed import World, is_sharded
-from onward.errors import InputError, warn
-from onward.evaluation import Cancelled, Evaluator
-from onward.fit import Fit
-from onward.hooks import Callback, Hooks, Run, check_callbacks
-from onward.interrupts import Interrupts
+from onward.data.spec import as_data
+from onward.distributed import World
+from onward.distributed.setup import place, take_job_start
+from onward.errors import InputError
+from onward.fit.agenda import Agenda, Task
+from onward.fit.announcements import outcome_of
+from onward.fit.evaluation import Cancelled, Evaluator
+from onward.fit.plan import Plan
+from onward.fit.start import Fit, start_or_resume
 from onward.loggers.base import Logger, check_loggers
-from onward.loss import Loss, LossFn, match_losses
-from onward.modules import without_replica_wrapper
-from onward.state import TrainState
-from onward.state_io import by_name, replicated_modules
-from onward.step import refuse_what_cannot_work
-
-_HEARTBEAT_SECONDS = 2.0
+from onward.state.progress import Progress
+from onward.state.sections import replicated_modules
+from onward.state.train_state import TrainState
+from onward.step.loss import LossFn, match_losses
+from onward.step.refusals import refuse_what_cannot_work
+from onward.torchutil import rng
+from onward.torchutil.optimizers import by_name
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ class Trainer:
             raise InputError("The Trainer's first argument is a TrainState(model, optimizer).")
         self.state, self.conf = state, as_training_conf(conf)
         self.run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
-        self._job_start = runtime.take_job_start(conf)
+        self._job_start = take_job_start(conf)
         self._loss_fns = match_losses(loss_fn, by_name(state.optimizer))
         self._data = as_data(data)
         if self._data.batch_size not in (None, self.conf.batch_size):
@@ -85,249 +88,222 @@ class Trainer:
         self._callbacks, self._loggers = check_callbacks(callbacks), check_loggers(loggers)
         self._stop, self._init_from, self._config = as_stop_conf(stop), init_from, config or {}
         optimizers = by_name(state.optimizer).values()
-        self.device = runtime.place(replicated_modules(state), optimizers, self.conf)
+        self.device = place(replicated_modules(state), optimizers, self.conf)
         refuse_what_cannot_work(state, self.conf, World())
 
     def fit(self) -> Result:
         """Train to the end. On a signal or at the time limit, save and raise SystemExit."""
-        run, hooks, batching, losses = self._parts()
-        if batching.batches % run.world_size and batching.batch_size < run.world_size:
-            warn(
-                f"A batch of {batching.batch_size} is split over {run.world_size} ranks, so some "
-                "stay idle. Make grad_agg_freq a multiple of the number of ranks."
-            )
         job_start, self._job_start = self._job_start or time.monotonic(), None
-        fit = Fit(run, hooks, self._data, batching, self._stop, self._loggers)
-        config = {
-            **self._config,
-            "training": asdict(self.conf),
-            "stop_criterion": asdict(self._stop),
-        }
-        with (
-            Interrupts(self.conf, job_start, several_ranks=run.world_size > 1) as interrupts,
-            fit.running(losses, self._init_from, config),
-        ):
-            fit.display.is_leaving = lambda: bool(interrupts.signal)
-            evaluator = Evaluator(losses, batching, run, hooks)
-            reason = _Loop(fit, evaluator, self._validation, interrupts).train()
-        best = fit.journal.best
-        return Result(run.step, dict(fit.journal.latest), best.value, reason, best.step)
+        with start_or_resume(self._plan(), job_start) as fit:
+            reason = _train(fit)
+        best = fit.log.best
+        return Result(self.state.step, dict(fit.log.latest), best.value, reason, best.step)
 
     def validate(self, data: Any = None) -> dict[str, float]:
         """Score the model as it is now, on `data` or the validation set. Nothing is written."""
         if data is None and self._validation is None:
             raise InputError("There is nothing to validate on: pass data, or validation=...")
-        run, hooks, batching, losses = self._parts()
-        data = as_data(self._validation if data is None else data)
+        inbox, data = Inbox(), as_data(self._validation if data is None else data)
         with rng.preserved(self.device):
-            metrics = Evaluator(losses, batching, run, hooks).validate(data)
-        return metrics | run._take_logged(batching.world)
+            metrics = self._evaluator(inbox).validate(data)
+        logged, _ = inbox.take(World.on_host())
+        return metrics | logged
 
     def predict(self, data: Any, fn: LossFn | None = None) -> list[Any]:
         """`fn(model, batch)`, by default the loss function's "outputs", for each batch of `data`.
 
         Every rank gets all of them, on the CPU and in the dataset's order.
         """
-        run, hooks, batching, losses = self._parts()
-        model = without_replica_wrapper(self.state.model)
-        function = None if fn is None else Loss("", fn, model, self.conf, self.device)
+        function = None if fn is None else self._plan().loss("", fn)
         with rng.preserved(self.device):
-            return Evaluator(losses, batching, run, hooks).predict(as_data(data), function)
+            return self._evaluator(Inbox()).predict(as_data(data), function)
 
-    def _parts(self) -> tuple[Run, Hooks, Batching, list[Loss]]:
-        conf, device, world = as_training_conf(self.conf), self.device, World.on_host()
-        model = without_replica_wrapper(self.state.model)
-        run = Run(self.state, conf, device, world, self.run_dir)
-        batching = Batching(
-            batch_size=conf.batch_size,
-            batches=conf.grad_agg_freq,
-            world=world,
-            device=device,
-            seed=conf.seed,
-            workers=conf.num_workers,
-            training=True,
-            lockstep=any(map(is_sharded, model.parameters())),
-        )
-        losses = [Loss(name, fn, model, conf, device) for name, fn in self._loss_fns.items()]
-        return run, Hooks(self._callbacks, run), batching, losses
-
-
-class _Loop:
-    def __init__(
-        self, fit: Fit, evaluator: Evaluator, validation: Data | None, interrupts: Interrupts
-    ) -> None:
-        self.fit, self.run, self.journal = fit, fit.run, fit.journal
-        self.evaluator, self.validation, self.interrupts = evaluator, validation, interrupts
-        conf, stop = fit.run.conf, fit.journal.criterion.conf
-        self.cadences = [conf.summary_freq, conf.print_stats_freq]
-        self.cadences += [conf.rec_validation_freq] if validation is not None else []
-        self.cadences += [conf.save_network_freq] if fit.keeper is not None else []
-        self.cadences += [stop.freq] if stop.metric is not None else []
-        self.next_due = 0
-        # What the ranks last agreed on.
-        self.signal, self.out_of_time, self.save_due = 0, False, False
-
-    def train(self) -> str:
-        fit, run = self.fit, self.run
-        self.confer()
-        if fit.progress.unfinished:
-            self.close_step()
-        elif fit.reason is None:
-            self.journal.write_line(run.step)
-        if fit.reason is None:
-            self.take_steps()
-        fit.wait_for_save()
-        with self.journal.last_line(run.step):
-            fit.hooks.seed("on_fit_end")  # The script goes on with the same generators too.
-            fit.hooks.call("on_fit_end")
-            self.confer()
-        assert fit.reason is not None
-        fit.report(fit.outcome, fit.reason)
-        if self.signal:
-            self.leave()
-        return fit.reason
-
-    def take_steps(self) -> None:
-        fit, run, hooks, progress = self.fit, self.run, self.fit.hooks, self.fit.progress
-        seconds, clock, overridden = fit.seconds, time.perf_counter, hooks.overridden
-        position = fit.position if fit.resumed else None
-        with closing(steps_on(run.device, fit.feed, run.step, run.max_steps, position)) as steps:
-            idle_since = next_heartbeat = clock()
-            for work in steps:
-                run.epoch, run.examples = work.epoch, work.examples
-                if overridden["on_batch_start"]:
-                    hooks.call("on_batch_start")
-                pieces = work.load()
-                loaded = clock()
-                fit.stepper.take_step(pieces, work.examples)
-                del pieces
-
-                progress.epoch, fit.position = work.epoch, work.position
-                progress.ends_epoch = run.ends_epoch = work.ends_epoch
-                run.is_last_step = fit.reason is not None
-                fit.display.examples += work.examples
-                if overridden["on_step_end"]:
-                    hooks.call("on_step_end")
-                if work.ends_epoch:
-                    hooks.call("on_epoch_end")
-                seconds["data"] += loaded - idle_since
-                idle_since = clock()
-                seconds["steps"] += idle_since - loaded
-                if idle_since >= next_heartbeat:
-                    next_heartbeat = idle_since + _HEARTBEAT_SECONDS
-                    fit.report("running")
-
-                if fit.world.any(self.needs_closing()):
-                    progress.done = []
-                    self.close_step()
-                    if run.is_last_step:
-                        return
-                    idle_since = clock()
-
-    def needs_closing(self) -> bool:
-        """Most steps have nothing due, and this is all that they pay."""
-        run = self.run
-        return (
-            run.state.step >= self.next_due
-            or run.is_last_step
-            or (run.ends_epoch and "epoch" in self.cadences)
-            or bool(run._logged)
-            or run._stop_requested
-            or self.interrupts.need_attention()
-            or self.fit.save_failed
+    def _plan(self) -> Plan:
+        return Plan(
+            state=self.state,
+            loss_fns=self._loss_fns,
+            data=self._data,
+            conf=as_training_conf(self.conf),
+            device=self.device,
+            run_dir=self.run_dir,
+            validation=self._validation,
+            callbacks=self._callbacks,
+            stop=self._stop,
+            loggers=self._loggers,
+            init_from=self._init_from,
+            config=self._config,
         )
 
-    def close_step(self) -> None:
-        """Whatever is due: log, validate, check the stop criterion, and last of all save."""
-        fit, run, progress = self.fit, self.run, self.fit.progress
-        try:
-            self.confer()
-            self.log_and_validate()
-            self.check_criterion()
-            if run.is_last_step:  # If the run has only now stopped, the rest has become due.
-                self.log_and_validate()
-            progress.unfinished = False
-        except Cancelled:
-            run._logged.clear()
-            progress.unfinished = True
-            self.confer()
-        leaving = self.signal or progress.unfinished or (self.out_of_time and not run.is_last_step)
-        is_best = self.journal.best.step == run.step
-        if leaving or is_best or self.save_due or run.due(run.conf.save_network_freq):
-            fit.save()
-            self.interrupts.note_save()
-        if not (progress.unfinished or run.is_last_step):
-            self.journal.write_line(run.step)
-        if leaving:
-            self.leave()
-        periods = [cadence for cadence in self.cadences if isinstance(cadence, int)]
-        self.next_due = min(((run.step // n + 1) * n for n in periods), default=2**63)
+    def _evaluator(self, inbox: Inbox) -> Evaluator:
+        """One that stands apart from any fit."""
+        plan, state = self._plan(), self.state
+        batching, progress = plan.batching(), Progress(state, plan.conf.max_steps)
+        run = Run(state, plan.conf, plan.device, batching.world, plan.run_dir, progress, inbox)
+        hooks = Hooks(plan.callbacks, run, inbox)
+        return Evaluator(plan.losses(), batching, state, progress, hooks)
 
-    def log_and_validate(self) -> None:
-        fit, run, conf, done = self.fit, self.run, self.run.conf, self.fit.progress.done
-        if run.due(conf.summary_freq) and "summary" not in done:
-            done.append("summary")
-            self.confer(fit.stepper.figures(fit.stepper.window))
-        if run.due(conf.print_stats_freq) and "console" not in done:
-            done.append("console")
-            fit.display.training(fit.stepper.figures(fit.stepper.console_window))
-        if self.validation and run.due(conf.rec_validation_freq) and "validation" not in done:
-            fit.stepper.check_unread()
-            if self.must_leave():
-                raise Cancelled
-            with fit.timing("validation"):
-                metrics = self.evaluator.validate(self.validation, self.must_leave)
-            done.append("validation")
-            run.log(metrics)
-            fit.display.validation(self.confer())
 
-    def must_leave(self) -> bool:
-        # A validation that is being redone ignores the clock, or a short job would never advance.
-        late = self.interrupts.out_of_time and not self.fit.progress.unfinished
-        return self.fit.world.any(late or bool(self.interrupts.signal))
+def _train(fit: Fit) -> str:
+    """Take the run from where it stands to its end, and return the reason for that."""
+    progress, agenda = fit.progress, Agenda(_tasks(fit), fit.run.state, fit.progress)
+    if progress.tasks_done is not None:  # It had to leave during this step's validation.
+        _finish_step(fit, agenda)
+    else:
+        _flush_logs(fit)
+        if progress.reason is None:
+            fit.log.write_line(fit.run.step)
+    if progress.reason is None:
+        _take_steps(fit, agenda)
+    assert progress.reason is not None
 
-    def check_criterion(self) -> None:
-        run, conf, criterion = self.run, self.run.conf, self.journal.criterion
-        if criterion.conf.metric is None or not run.due(criterion.conf.freq):
-            return
-        # A metric isn't unknown while the first record of its kind is still to come.
-        kind = criterion.conf.metric.partition("/")[0]
-        cadence = {
-            "train": conf.summary_freq,
-            "validation": conf.rec_validation_freq,
-            "monitor": conf.rec_monitor_freq,
-        }.get(kind, 1)
-        had_its_turn = run.epoch > 0 if isinstance(cadence, str) else run.step >= cadence
-        if had_its_turn or run.due(cadence):
-            criterion.require_metric(self.journal.latest)
-        if criterion.should_stop(run.step) and not run.is_last_step:
-            self.fit.progress.stopped_by, run.is_last_step = "stop_criterion", True
+    fit.checkpointer.wait()
+    with fit.log.last_line(fit.run.step):
+        fit.hooks.seed("on_fit_end")  # The script goes on with the same generators too.
+        fit.hooks.call("on_fit_end")
+        _flush_logs(fit)
+    fit.attempt.write(outcome_of(progress), progress.reason)
+    if (vote := _agree(fit)).signal:
+        _exit_interrupted(fit, vote)
+    return progress.reason
 
-    def confer(self, figures: Mapping[str, float] | None = None) -> dict[str, float]:
-        """Agree with the other ranks on what was logged, and on whether to stop, save or leave."""
-        fit, run, interrupts = self.fit, self.run, self.interrupts
-        if values := {**(figures or {}), **run._take_logged(fit.world)}:
-            fit.stepper.check_unread()
-            self.journal.note(run.step, values)
-            if fit.hooks.overridden["on_log"]:
-                fit.hooks.call("on_log", values)
-                self.journal.note(run.step, run._take_logged(fit.world))
-        mine = (interrupts.signal, interrupts.out_of_time, interrupts.save_due)
-        everyone = fit.world.gather((*mine, run._stop_requested, fit.save_failed))
-        self.signal, self.out_of_time, self.save_due, stop, failed = map(
-            max, everyone[0], *everyone
-        )
-        if failed:
-            fit.wait_for_save()
-        if stop and not run.is_last_step:
-            fit.progress.stopped_by, run.is_last_step = "callback", True
-        return values
 
-    def leave(self) -> None:
-        self.fit.wait_for_save()
-        cause = signal.Signals(self.signal).name if self.signal else "the time limit"
-        saved = " Saved: the same command resumes it." if self.run.run_dir else ""
-        self.fit.display.say(f"Interrupted by {cause} at step {self.run.step}.{saved}")
-        leaving = SystemExit(128 + (self.signal or signal.SIGTERM))
-        leaving.add_note(cause)
-        raise leaving
+def _take_steps(fit: Fit, agenda: Agenda) -> None:
+    progress, hooks, inbox, attempt = fit.progress, fit.hooks, fit.inbox, fit.attempt
+    with closing(fit.steps):
+        attempt.start_lap()
+        for data in fit.steps:
+            progress.begin(data)
+            hooks.call("on_batch_start")
+            microbatches = data.load()
+            attempt.end_lap("data")
+
+            result = fit.stepper.step(microbatches, data.examples)
+            del microbatches
+            progress.advance(data, result)
+            fit.windows.add(result)
+            hooks.call("on_step_end")
+            if data.ends_epoch:
+                hooks.call("on_epoch_end")
+            attempt.end_step()
+
+            if fit.world.any(
+                agenda.may_be_due()
+                or bool(inbox.logged or inbox.stop_requested)
+                or fit.interrupts.pending
+                or fit.checkpointer.background.error is not None
+            ):
+                _finish_step(fit, agenda)
+                if progress.reason is not None:
+                    return
+                attempt.start_lap()
+
+
+def _finish_step(fit: Fit, agenda: Agenda) -> None:
+    """Each due task once, then one vote, then the save."""
+    progress, step = fit.progress, fit.run.step
+    _flush_logs(fit)
+    try:
+        for task in agenda.due_tasks():
+            task.perform()
+    except Cancelled:
+        fit.inbox.logged.clear()
+    unfinished, goes_on = progress.tasks_done is not None, progress.reason is None
+
+    vote = _agree(fit)
+    if vote.save_failed:
+        fit.checkpointer.wait()
+    leaving = vote.signal or unfinished or (vote.out_of_time and goes_on)
+    if leaving or vote.save_due or fit.checkpointer.requested or fit.log.best.step == step:
+        fit.checkpointer.save()
+        fit.interrupts.note_save()
+    if goes_on and not unfinished:  # The last step's line stays open for on_fit_end.
+        fit.log.write_line(step)
+    if leaving:
+        _exit_interrupted(fit, vote)
+
+
+def _tasks(fit: Fit) -> list[Task]:
+    """What can be due after a step, in the order in which it is done."""
+    conf, stop = fit.run.conf, fit.plan.stop
+
+    def summarise() -> None:
+        _flush_logs(fit, fit.windows.take("summary"))
+
+    def show() -> None:
+        fit.console.training(fit.windows.take("console"))
+
+    tasks = [
+        Task("summary", lambda: conf.summary_freq, summarise),
+        Task("console", lambda: conf.print_stats_freq, show),
+    ]
+    if fit.plan.validation is not None:
+        tasks.append(Task("validation", lambda: conf.rec_validation_freq, partial(_validate, fit)))
+    if stop.metric is not None:
+        tasks.append(Task("stop_criterion", lambda: stop.freq, partial(_check_criterion, fit)))
+    if fit.plan.run_dir is not None:
+        tasks.append(Task("save", lambda: conf.save_network_freq, fit.checkpointer.request))
+    return tasks
+
+
+def _validate(fit: Fit) -> None:
+    """Raises Cancelled if the run must leave meanwhile."""
+    assert fit.plan.validation is not None
+    # One that is being redone ignores the clock, or a short job would never advance.
+    heeds_clock = fit.progress.examples_since_start > 0
+
+    def must_leave() -> bool:
+        late = heeds_clock and fit.interrupts.out_of_time
+        return fit.world.any(late or bool(fit.interrupts.signal))
+
+    fit.stepper.raise_if_nonfinite()
+    if must_leave():
+        raise Cancelled
+    with fit.attempt.timing("validation"):
+        fit.run.log(fit.evaluator.validate(fit.plan.validation, must_leave))
+    fit.console.validation(_flush_logs(fit))
+
+
+def _check_criterion(fit: Fit) -> None:
+    fit.log.criterion.require_metric(fit.log.latest, fit.run)
+    if fit.log.criterion.should_stop(fit.run.step):
+        fit.progress.stop("stop_criterion")
+
+
+def _flush_logs(fit: Fit, figures: Mapping[str, float] | None = None) -> dict[str, float]:
+    """Take in `figures`, and what the callbacks of all ranks have logged or asked for."""
+    logged, stop_requested = fit.inbox.take(fit.world)
+    if values := {**(figures or {}), **logged}:
+        fit.stepper.raise_if_nonfinite()
+        fit.log.note(fit.run.step, values)
+        if fit.hooks.overridden["on_log"]:
+            fit.hooks.call("on_log", values)
+            logged, stop_requested = fit.inbox.take(fit.world)
+            fit.log.note(fit.run.step, logged)
+    if stop_requested:
+        fit.progress.stop("callback")
+    return values
+
+
+class _Vote(NamedTuple):
+    """What only some ranks may have noticed."""
+
+    signal: int
+    out_of_time: bool
+    save_due: bool
+    save_failed: bool
+
+
+def _agree(fit: Fit) -> _Vote:
+    interrupts, failed = fit.interrupts, fit.checkpointer.background.error is not None
+    mine = _Vote(interrupts.signal, interrupts.out_of_time, interrupts.save_due, failed)
+    return _Vote(*map(max, zip(*fit.world.gather(mine), strict=True)))
+
+
+def _exit_interrupted(fit: Fit, vote: _Vote) -> NoReturn:
+    fit.checkpointer.wait()
+    cause = signal.Signals(vote.signal).name if vote.signal else "the time limit"
+    saved = " Saved: the same command resumes it." if fit.run.run_dir else ""
+    fit.console.say(f"Interrupted by {cause} at step {fit.run.step}.{saved}")
+    leaving = SystemExit(128 + (vote.signal or signal.SIGTERM))
+    leaving.add_note(cause)
+    raise leaving

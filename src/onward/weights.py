@@ -15,16 +15,19 @@ from torch import nn
 from onward.checkpoint import shards
 from onward.checkpoint.codec import dtype_name
 from onward.checkpoint.contents import MODEL
+from onward.checkpoint.layout import layout, layout_differences
 from onward.checkpoint.manifest import MANIFEST
 from onward.checkpoint.reader import Checkpoint
+from onward.checkpoint.stats import RECORD_KEYS, TrainingStats
 from onward.checkpoint.store import Store, locate
 from onward.checkpoint.tensorfile import DTYPE_CODES, restore_dtype, serialize
-from onward.distributed import is_sharded, local
+from onward.distributed import is_sharded
+from onward.distributed.shards import local
 from onward.errors import CheckpointError, InputError, some, warn
 from onward.files import replace_file
-from onward.modules import bare_state, load_bare_state
-from onward.record import RECORD_KEYS, Record, TrainingStats
-from onward.tree import leaves
+from onward.state.record import Record
+from onward.torchutil.modules import bare_state, load_bare_state
+from onward.torchutil.tree import leaves
 
 __all__ = ["Description", "describe", "export", "load_weights"]
 
@@ -68,9 +71,6 @@ def export(source: PathLike, file: PathLike, which: Which = "newest") -> Trainin
     return stats
 
 
-Layout = Mapping[str, tuple[str, list[int]] | None]
-
-
 @dataclass(frozen=True)
 class Description:
     """A training record, if there is one, and each tensor's dtype and shape."""
@@ -98,28 +98,6 @@ def describe(source: PathLike) -> Description:
         }
         buffers = {name: file.get_tensor(name) for name in parts if _is_record(name)}
         return Description(_record_in(file.metadata() or {}) or _record_in(buffers), tensors)
-
-
-def layout(state: Mapping[str, Any]) -> Layout:
-    return {
-        name: (dtype_name(value.dtype), [*value.shape]) if isinstance(value, torch.Tensor) else None
-        for name, value in state.items()
-    }
-
-
-def layout_differences(saved: Layout, now: Layout, *, dtypes: bool = True) -> list[str]:
-    def shown(entry: tuple[str, list[int]] | None) -> str:
-        return "no tensor" if entry is None else f"{entry[0] + ' ' if dtypes else ''}{entry[1]}"
-
-    return [
-        *(f"{name} was saved but is not in the model" for name in saved if name not in now),
-        *(f"{name} is in the model but was not saved" for name in now if name not in saved),
-        *(
-            f"{name} was saved as {shown(saved[name])} but is now {shown(now[name])}"
-            for name in now
-            if name in saved and shown(saved[name]) != shown(now[name])
-        ),
-    ]
 
 
 def _is_record(name: str) -> bool:

@@ -26,8 +26,9 @@ from onward import (
 )
 from onward.callbacks import CosineSchedule, MetricCallback
 from onward.checkpoint.manifest import FORMAT
+from onward.distributed.fsdp import shard
+from onward.errors import CheckpointError
 from onward.metrics import MeanAbsoluteError
-from onward.sharding import shard
 from onward.weights import describe, export, load_weights
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -49,9 +50,11 @@ def network():
     return nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.25), nn.Linear(3, 1)).double()
 
 
-def fit(run_dir, *callbacks):
+def fit(run_dir, *callbacks, seed=0):
     cadences = {"summary_freq": 3, "rec_validation_freq": 2, "keep_checkpoints": 1}
-    conf = TrainingConf(max_steps=10, batch_size=2, grad_agg_freq=2, device="cpu", **cadences)
+    conf = TrainingConf(
+        max_steps=10, batch_size=2, grad_agg_freq=2, device="cpu", seed=seed, **cadences
+    )
     device = setup(conf)
     model = shard(network(), device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.05)
@@ -80,6 +83,13 @@ def test_a_run_resumes_to_the_result_that_its_own_release_reached(tmp_path, vers
         load_file(tmp_path / "weights"), load_file(fixture / "final.safetensors")
     )
     torch.testing.assert_close(support.read_log(run_dir), support.read_log(fixture))
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_run_is_refused_with_another_seed(tmp_path, version):
+    run_dir = shutil.copytree(FIXTURES / f"format-{version}" / "run", tmp_path / "run")
+    with pytest.raises(CheckpointError, match=r"resumed: the seed was 0 and is now 1\. "):
+        fit(run_dir, seed=1)
 
 
 @pytest.mark.parametrize("version", VERSIONS)

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 import support
-from cli.forked import onward
+from forked import onward
 
 from onward import recipes
-from onward.cli.config import compose
 from onward.cli.copying import copy_recipe
 from onward.errors import OnwardError
+from onward.yaml_jobs.compose import compose
 
 
 @pytest.mark.parametrize(

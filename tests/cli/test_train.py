@@ -10,7 +10,7 @@ import pytest
 import support
 import torch
 import yaml
-from cli.forked import onward, python
+from forked import onward, python
 
 from onward import StopCriterionConf, VariationalTraining
 

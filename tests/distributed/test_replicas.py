@@ -377,3 +377,8 @@ def test_torchmetrics_a_save_by_hand_and_streams_of_objects(tmp_path):
         return score, trainer.state.step
 
     assert ranks.results(2, main) == [(1, 10)] * 2
+
+
+def test_ddp_gives_no_advice_that_users_cannot_follow(capfd):
+    ranks.results(2, lambda rank: toy.job(max_steps=2, cosine=False).fit())
+    assert "find_unused_parameters" not in capfd.readouterr().err

@@ -13,8 +13,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from onward import Data, Trainer, TrainingConf, TrainState, setup
+from onward.distributed.fsdp import shard
 from onward.errors import InputError
-from onward.sharding import shard
 from onward.weights import export, load_weights
 
 

@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 import toy
 
 from onward import Callback
-from onward.sharding import shard
+from onward.distributed.fsdp import shard
 
 run_dir, kind, last_step = sys.argv[1:]
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())

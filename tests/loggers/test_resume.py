@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 import support
 
-from onward.cli.config import compose
-from onward.cli.jobs import build_job, make_trainer
 from onward.errors import InputError, MissingExtraError, OnwardWarning
 from onward.loggers import NAMES, CSVLogger, Logger
+from onward.yaml_jobs.build import build_job, make_trainer
+from onward.yaml_jobs.compose import compose
 
 
 def assert_copy_of_the_log(read, name, run_dir):

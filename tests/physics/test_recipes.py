@@ -7,10 +7,10 @@ import torch
 from scipy.io import loadmat
 from torch.testing import assert_close
 
-from onward.cli.config import compose
-from onward.cli.jobs import build_job, make_trainer
 from onward.physics import Box, Interval, gradient, laplacian
 from onward.recipes import burgers, poisson, wave
+from onward.yaml_jobs.build import build_job, make_trainer
+from onward.yaml_jobs.compose import compose
 
 ERROR = "validation/l2_relative_error"
 SHORT = {

@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from onward import Trainer, TrainingConf, TrainState
 from onward.cli.commands.evaluate import evaluate
 from onward.cli.commands.export import Weights
-from onward.cli.config import compose
-from onward.cli.jobs import build_job, make_trainer
 from onward.errors import CheckpointError, InputError, OnwardWarning
+from onward.yaml_jobs.build import build_job, make_trainer
+from onward.yaml_jobs.compose import compose
 
 TIMED = "performance/inference/"
 CODE = """

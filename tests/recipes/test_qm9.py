@@ -8,10 +8,10 @@ import support
 import torch
 from scipy.spatial.transform import Rotation
 
-from onward.cli.config import compose
-from onward.cli.jobs import build_job, make_trainer
 from onward.recipes.qm9.model import EquivariantAttention
 from onward.recipes.qm9.muon import Muon
+from onward.yaml_jobs.build import build_job, make_trainer
+from onward.yaml_jobs.compose import compose
 
 EV = 27.211386246
 SMALL = ["model.width=16", "model.vectors=8", "model.heads=2", "model.layers=2"]

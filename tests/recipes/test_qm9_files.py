@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import support
 
-from onward.cli.config import compose
 from onward.errors import InputError, OnwardWarning
 from onward.recipes import download
 from onward.recipes.qm9 import formats
 from onward.recipes.qm9.data import load, read_molecules
+from onward.yaml_jobs.compose import compose
 
 EV = 27.211386246
 NAMES = ["mu", "alpha", "homo", "lumo", "gap", "r2", "zpve", "U0", "U", "H", "G", "Cv"]

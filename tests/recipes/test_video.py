@@ -13,11 +13,11 @@ from scipy.ndimage import gaussian_filter
 
 from onward.cli.commands.export import export
 from onward.cli.commands.inspect import inspect
-from onward.cli.config import compose
-from onward.cli.jobs import build_job, make_trainer
 from onward.errors import InputError
 from onward.recipes.video import Denoiser, media
 from onward.recipes.video.media import read_media
+from onward.yaml_jobs.build import build_job, make_trainer
+from onward.yaml_jobs.compose import compose
 
 SMALL = ["model.width=16", "model.layers=2", "schedule.warmup_steps=5", "data.crop=16"]
 SMALL += ["data.epoch=20", "data.held_out_patches=16", "training.save_network_freq=20"]

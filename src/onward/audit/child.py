@@ -15,7 +15,7 @@ from onward.audit.probe import Enough, Probe
 from onward.audit.trace import Plan, Trace, is_script
 from onward.conf import as_training_conf
 from onward.errors import OnwardError, OnwardWarning
-from onward.runfolder import RunFolder
+from onward.runfolder.folder import RunFolder
 from onward.trainer import Result, Trainer
 
 
@@ -37,8 +37,8 @@ def _run_script(plan: Plan) -> None:
 
 
 def _run_job(plan: Plan) -> None:
-    from onward.cli.config import compose
-    from onward.cli.jobs import build_job, make_trainer
+    from onward.yaml_jobs.build import build_job, make_trainer
+    from onward.yaml_jobs.compose import compose
 
     config = compose(plan.target, plan.arguments)
     config.run_dir, config.loggers = plan.run_dir, []  # Any ${run_dir} follows.
@@ -90,7 +90,7 @@ def _divert_trainers(plan: Plan, trace: Trace) -> None:
         try:
             fit(trainer)
         except Enough:
-            for line in RunFolder(Path(plan.run_dir)).records():
+            for line in RunFolder(Path(plan.run_dir)).lines():
                 step = line.pop("step")
                 trace.add(step, "logged value", {key: repr(value) for key, value in line.items()})
             trace.write(Path(plan.trace_file))

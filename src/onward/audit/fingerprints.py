@@ -16,8 +16,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from onward.audit.trace import GENERATOR, Fingerprints
-from onward.distributed import local
-from onward.tree import digest
+from onward.distributed.shards import local
+from onward.torchutil.tree import digest
 
 _MAX_DEPTH = 12
 # What the user's objects hold only explains a difference, so a sample of it will do.
@@ -139,7 +139,8 @@ def _holdings(node: Any) -> Children:
     held = dict(vars(node)) if isinstance(getattr(node, "__dict__", None), dict) else {}
     if isinstance(node, nn.Module):
         held = {name: value for name, value in held.items() if not name.startswith("_")}
-        held |= node._modules | node._buffers | node._parameters
+        held |= dict(node.named_children()) | dict(node.named_buffers(recurse=False))
+        held |= dict(node.named_parameters(recurse=False))
     children = [(f".{name}", value) for name, value in held.items()]
     for method in vars(type(node)).values():
         children += _variables(method) if isinstance(method, FunctionType) else ()

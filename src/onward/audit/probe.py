@@ -11,13 +11,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from onward.audit.fingerprints import of_object, of_values
 from onward.audit.schedulers import Schedulers
 from onward.audit.trace import Fingerprints, Plan, Trace
+from onward.callbacks.base import Callback
+from onward.callbacks.run import Run
 from onward.conf import TrainingConf
 from onward.data.spec import Data
-from onward.hooks import Callback, Run
-from onward.loss import LossFn
-from onward.modules import bare_name, bare_state
-from onward.state import TrainState
-from onward.state_io import by_name, section
+from onward.state.sections import section
+from onward.state.train_state import TrainState
+from onward.step.loss import LossFn
+from onward.torchutil.modules import bare_name, bare_state
+from onward.torchutil.optimizers import by_name
 from onward.trainer import Trainer
 
 _NEVER = 2**62

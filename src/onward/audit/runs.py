@@ -12,6 +12,7 @@ from typing import Any
 from onward.audit.compare import Comparison
 from onward.audit.report import Report
 from onward.audit.trace import Plan, Trace, is_script
+from onward.checks import whole_number
 from onward.errors import InputError, OnwardError
 
 _INSIDE = "ONWARD_CHECK"
@@ -41,7 +42,8 @@ def check(
     if isinstance(arguments, str):
         raise InputError(f"arguments is a list of strings, such as {arguments.split()}.")
     target, arguments = os.fspath(target), [*map(str, arguments)]
-    _refuse_bad_input(target, arguments, steps)
+    steps = whole_number(steps, "steps", 2)
+    _refuse_bad_input(target, arguments)
     with TemporaryDirectory(prefix="onward-check-", ignore_cleanup_errors=True) as scratch:
 
         def run(name: str, doing: str, **options: Any) -> Trace:
@@ -66,16 +68,14 @@ def check(
     return Report(done, straight.restart, comparison.difference, comparison.notes())
 
 
-def _refuse_bad_input(target: str, arguments: list[str], steps: int) -> None:
+def _refuse_bad_input(target: str, arguments: list[str]) -> None:
     if _INSIDE in os.environ:
         raise InputError(
             "The script that is being checked calls check() itself. Call it from another file, or "
             f'only `if "{_INSIDE}" not in os.environ`.'
         )
-    if type(steps) is not int or steps < 2:
-        raise InputError(f"steps must be a whole number of at least 2, not {steps!r}.")
     if not is_script(target):
-        from onward.cli.config import compose
+        from onward.yaml_jobs.compose import compose
 
         compose(target, arguments)  # A mistake in it is reported before torch loads.
     elif not Path(target).is_file():

@@ -38,7 +38,7 @@ class Schedulers:
         gc.collect()
         # Not isinstance(), which would wake lazy modules and proxies.
         found = [item for item in gc.get_objects() if LRScheduler in type(item).__mro__]
-        parts = [part for item in found for part in getattr(item, "_schedulers", ())]
+        parts = [part for item in found for part in _parts(item)]
         return [
             item
             for item in found
@@ -58,7 +58,13 @@ class Schedulers:
         return {f"scheduler {name}": f"last_epoch {text}" for name, text in texts.items()}, idle
 
 
+def _parts(scheduler: Any) -> list[Any]:
+    """The schedulers that a SequentialLR or its like is made of."""
+    lists = (value for value in vars(scheduler).values() if isinstance(value, list | tuple))
+    return [part for value in lists for part in value if isinstance(part, LRScheduler)]
+
+
 def _position(scheduler: Any) -> Any:
     # A ChainedScheduler leaves the counting to its parts.
-    parts = map(_position, getattr(scheduler, "_schedulers", ()))
+    parts = map(_position, _parts(scheduler))
     return getattr(scheduler, "last_epoch", max(parts, default=0))

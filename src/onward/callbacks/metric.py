@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from onward.callbacks.base import Callback
+from onward.callbacks.run import Run
 from onward.distributed import World
 from onward.errors import InputError
-from onward.hooks import Callback, Run
-from onward.scalars import as_scalar
-from onward.stopping import Best
+from onward.metrics.best import Best
+from onward.metrics.scalars import as_scalar
 
 
 class MetricCallback(Callback):

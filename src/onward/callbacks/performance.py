@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from onward.callbacks.base import Callback
+from onward.callbacks.run import Run
 from onward.distributed import World
 from onward.errors import InputError
-from onward.hooks import Callback, Run
 
 _PERCENTILES = (50, 90, 95, 99)
 _BUCKET_RATIO = 1.01

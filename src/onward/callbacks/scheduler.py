@@ -8,10 +8,11 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from onward.callbacks.base import Callback
+from onward.callbacks.run import Run
 from onward.errors import InputError, suggest, warn
-from onward.hooks import Callback, Run
-from onward.schedule import Schedule, needs_metric
-from onward.state_io import by_name
+from onward.state.schedule import Schedule, needs_metric
+from onward.torchutil.optimizers import by_name
 
 
 class LRSchedulerCallback(Callback):

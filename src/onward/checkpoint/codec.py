@@ -15,7 +15,8 @@ import numpy as np
 import torch
 
 from onward.errors import InputError
-from onward.tree import raw_bytes
+from onward.torchutil.private import sparse_parts
+from onward.torchutil.tree import raw_bytes
 
 MAX_DEPTH = 64
 
@@ -64,7 +65,8 @@ def encode(value: Any, path: str, put: Callable[[str, torch.Tensor], Node], dept
         return value if math.isfinite(value) else {"$": "float", "v": repr(value)}
     if isinstance(value, torch.Tensor):
         if value.is_sparse:
-            parts = (value._indices(), value._values(), value.shape, value.is_coalesced())
+            indices, values, coalesced = sparse_parts(value)
+            parts = (indices, values, value.shape, coalesced)
             return {"$": "sparse", "v": child("sparse", parts)}
         return put(path, value)
     if kind is list:

@@ -8,10 +8,12 @@ import torch
 
 from onward.checkpoint import codec, shards
 from onward.checkpoint.manifest import MODEL_FILE, state_file
+from onward.checkpoint.stats import TrainingStats
 from onward.checkpoint.tensorfile import DTYPE_CODES
-from onward.distributed import is_sharded, local
+from onward.distributed import is_sharded
+from onward.distributed.shards import local
 from onward.errors import InputError, NonFiniteError, some
-from onward.record import TrainingStats
+from onward.torchutil.private import shard_corner
 
 MODEL = "model"
 
@@ -64,7 +66,7 @@ class Contents:
             node["in"] = "shards"
             keep = shards.is_first_replica(tensor)
             if keep:
-                self._shards[name] = shards.offsets(tensor)
+                self._shards[name] = shard_corner(tensor)
         elif section == MODEL and self._whole_model:
             node["in"] = "model"
             file, name = MODEL_FILE, key

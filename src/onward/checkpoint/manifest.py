@@ -13,7 +13,7 @@ import xxhash
 
 from onward.errors import CheckpointError, DamagedCheckpointError, OnwardError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 MODEL_FILE = "model.safetensors"
 MAX_MANIFEST_BYTES = 16 * 2**20
@@ -41,9 +41,10 @@ class Manifest:
     """The fields of TrainingStats."""
     best: dict[str, Any] | None
     """The "metric", "value" and "step" of the run's best score so far."""
+    format: int = FORMAT
 
     def to_bytes(self) -> bytes:
-        content = {"format": FORMAT, **asdict(self)}
+        content = asdict(self)
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode()
 
 
@@ -85,7 +86,7 @@ def read_manifest(folder: Path) -> Manifest:
     with reading(path):
         if content.pop("checksum", None) != _checksum(content):
             raise ValueError(f"its checksum is wrong (it gives format {content.get('format')})")
-        if (version := content.pop("format")) > FORMAT:
+        if (version := content["format"]) > FORMAT:
             raise CheckpointError(
                 f"{folder} has format {version}, and this Onward reads up to {FORMAT}. "
                 "Upgrade Onward."

@@ -17,9 +17,10 @@ from onward.checkpoint.manifest import (
     reading,
     state_file,
 )
+from onward.checkpoint.migrations import migrate
+from onward.checkpoint.stats import TrainingStats
 from onward.checkpoint.tensorfile import restore_dtype
 from onward.distributed import is_sharded
-from onward.record import TrainingStats
 
 _HOST = torch.device("cpu")
 
@@ -48,7 +49,8 @@ class Checkpoint:
             return self._tensor(node, rank, template, borrow)
 
         with reading(self.path):
-            return codec.decode(self.sections(rank)[section], get, like)
+            saved = codec.decode(self.sections(rank)[section], get, like)
+            return migrate(section, saved, self.manifest.format)
 
     def model_layout(self) -> dict[str, tuple[str, list[int]] | None]:
         """The dtype and shape of each entry of the model; None for one that is no tensor."""

@@ -5,11 +5,7 @@ from typing import Any
 
 import torch
 
-
-def offsets(sharded: Any) -> list[int]:
-    """The corner of this rank's part, as torch.distributed.checkpoint computes it."""
-    (chunk,) = sharded.__create_chunk_list__()
-    return list(chunk.offsets)
+from onward.torchutil.private import shard_corner
 
 
 def is_first_replica(sharded: Any) -> bool:
@@ -44,5 +40,5 @@ def sharded_like(
 ) -> torch.Tensor:
     """A tensor that is sharded as `like` is, with this rank's part read from `parts`."""
     result: Any = torch.empty_like(like.detach(), dtype=dtype)
-    fill(result.to_local(), offsets(like), parts)
+    fill(result.to_local(), shard_corner(like), parts)
     return result  # type: ignore[no-any-return]

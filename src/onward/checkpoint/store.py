@@ -1,54 +1,20 @@
 """The folder of a run's checkpoints: naming, committing, finding and pruning them."""
 
 import re
-import shutil
 from collections.abc import Callable
 from itertools import count
 from pathlib import Path
 
 from onward.checkpoint.manifest import MANIFEST, Manifest, verify
+from onward.checkpoint.naming import STEP_NAME, step_name
 from onward.errors import CheckpointError, DamagedCheckpointError, InputError, warn
-from onward.files import flush_to_disk, writing
+from onward.files import DRAFT, REPLACED, commit, draft_of, remove, surviving, writing
 
-_DRAFT, _REPLACED, _TRASH = ".draft-", ".replaced-", ".trash-"
-_NAME = re.compile(rf"(?:{re.escape(_REPLACED)})?step-([0-9]{{9,18}})")
+# Recipes that users have copied out take commit, draft_of and remove from here.
+__all__ = ["Store", "commit", "draft_of", "locate", "remove"]
 
-
-def _beside(path: Path, prefix: str) -> Path:
-    return path.with_name(prefix + path.name)
-
-
-def draft_of(path: Path) -> Path:
-    return _beside(path, _DRAFT)
-
-
-def surviving(path: Path) -> Path:
-    """`path`, or its old self if a kill came between the two renames that replace it."""
-    if path.exists():
-        return path
-    replaced = _beside(path, _REPLACED)
-    return replaced if replaced.exists() else path
-
-
-def remove(path: Path) -> None:
-    with writing(path):
-        if path.is_symlink() or path.is_file():
-            path.unlink()
-        elif path.exists():
-            shutil.rmtree(path)
-
-
-def commit(path: Path) -> None:
-    """Turn the finished draft of `path` into `path`."""
-    flush_to_disk(draft_of(path))
-    replaced = _beside(path, _REPLACED)
-    with writing(path):
-        if path.exists():  # A rename can't land on a folder that holds files.
-            remove(replaced)
-            path.rename(replaced)
-        draft_of(path).rename(path)
-    flush_to_disk(path.parent)
-    remove(replaced)
+_TRASH = ".trash-"
+_NAME = re.compile(rf"(?:{re.escape(REPLACED)})?{STEP_NAME.pattern}")
 
 
 class Store:
@@ -56,7 +22,7 @@ class Store:
         self.folder = run_dir / "checkpoints"
 
     def path(self, step: int) -> Path:
-        return self.folder / f"step-{step:09d}"
+        return self.folder / step_name(step)
 
     def _names(self) -> list[str]:
         return [path.name for path in self.folder.iterdir()] if self.folder.is_dir() else []
@@ -103,14 +69,14 @@ class Store:
                 with writing(path):
                     path.rename(self.path(step))
         for name in self._names():
-            if name.startswith((_DRAFT, _REPLACED, _TRASH)):
+            if name.startswith((DRAFT, REPLACED, _TRASH)):
                 remove(self.folder / name)
 
     def prune(self, keep: int, best_step: int | None) -> None:
         for step, path in list(self.checkpoints().items())[:-keep]:
             if step != best_step:
                 # Renamed first, so that a kill leaves no half checkpoint under a proper name.
-                trash = _beside(path, _TRASH)
+                trash = path.with_name(_TRASH + path.name)
                 with writing(path):
                     path.rename(trash)
                 remove(trash)

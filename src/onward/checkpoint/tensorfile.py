@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from onward.checkpoint.manifest import CHUNK_BYTES
-from onward.tree import raw_bytes
+from onward.torchutil.tree import raw_bytes
 
 DTYPE_CODES = {
     torch.float64: "F64",

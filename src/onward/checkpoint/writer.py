@@ -10,13 +10,12 @@ from typing import Any
 import torch
 import xxhash
 
-from onward.checkpoint import store
 from onward.checkpoint.contents import Contents
 from onward.checkpoint.manifest import MANIFEST, Manifest, state_file
 from onward.checkpoint.tensorfile import serialize
 from onward.distributed import World
 from onward.errors import WriteError
-from onward.files import write_file, writing
+from onward.files import commit, draft_of, remove, write_file, writing
 
 
 def write_checkpoint(
@@ -26,7 +25,7 @@ def write_checkpoint(
 
     Of the model's tensors, only those named in `exempt` may hold non-finite values.
     """
-    draft = store.draft_of(path)
+    draft = draft_of(path)
 
     def write_part() -> dict[str, Any]:
         contents.refuse_nonfinite(exempt)
@@ -47,16 +46,16 @@ def write_checkpoint(
             )
         manifest = Manifest(contents.step, world.size, files, vars(contents.record), contents.best)
         write_file(draft / MANIFEST, [manifest.to_bytes()])
-        store.commit(path)
+        commit(path)
 
     try:
-        world.on_first(lambda: store.remove(draft))
-        parts = world.gather_outcomes(write_part)
+        world.on_first(lambda: remove(draft))
+        parts = world.gather_results(write_part)
         world.on_first(lambda: seal({name: part[name] for part in parts for name in part}))
     except Exception:
         if world.rank == 0:
             with suppress(OSError):  # The first error is the one to report.
-                store.remove(draft)
+                remove(draft)
         raise
 
 

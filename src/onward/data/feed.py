@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from onward.data.batching import Batching, Microbatch, StepData
 from onward.data.indexed import IndexedFeed
 from onward.data.spec import Data
 from onward.data.stream import StreamFeed
-from onward.data.work import Batching, Piece, Work
-from onward.tree import pinned, to_device
+from onward.torchutil.tree import pinned, to_device
 
 Feed = IndexedFeed | StreamFeed
-Steps = Generator[Work, None, None]
+Steps = Generator[StepData, None, None]
 
 
 def open_feed(data: Data, batching: Batching) -> Feed:
@@ -33,43 +33,43 @@ def steps_on(
 
 def _each_moved(steps: Steps, device: torch.device) -> Steps:
     with closing(steps):
-        for work in steps:
-            work.load = partial(_moved, work.load, device)
-            yield work
+        for step_data in steps:
+            step_data.load = partial(_moved, step_data.load, device)
+            yield step_data
 
 
-def _moved(load: Callable[[], list[Piece]], device: torch.device) -> list[Piece]:
-    pieces = load()
-    for piece in pieces:
-        piece.batch = to_device(piece.batch, device)
-    return pieces
+def _moved(load: Callable[[], list[Microbatch]], device: torch.device) -> list[Microbatch]:
+    microbatches = load()
+    for microbatch in microbatches:
+        microbatch.batch = to_device(microbatch.batch, device)
+    return microbatches
 
 
 def _one_step_ahead(steps: Steps, device: torch.device) -> Steps:
     """Copy the next step's batches through pinned memory, on a side stream, while this one runs."""
     side = torch.cuda.Stream(device)
-    upcoming: list[tuple[Work, list[Piece]]] = []
+    upcoming: list[tuple[StepData, list[Microbatch]]] = []
 
     def send_next() -> None:
-        if (work := next(steps, None)) is None:
+        if (step_data := next(steps, None)) is None:
             return
         # The copy may reuse the memory of an earlier batch, so that batch's step must be over.
         # This also covers graph objects, whose tensors record_stream() couldn't reach.
         side.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(side):
-            pieces = work.load()
-            for piece in pieces:
-                piece.batch = to_device(pinned(piece.batch), device)
-        upcoming.append((work, pieces))
+            microbatches = step_data.load()
+            for microbatch in microbatches:
+                microbatch.batch = to_device(pinned(microbatch.batch), device)
+        upcoming.append((step_data, microbatches))
 
-    def receive(pieces: list[Piece]) -> list[Piece]:
+    def receive(microbatches: list[Microbatch]) -> list[Microbatch]:
         torch.cuda.current_stream(device).wait_stream(side)
         send_next()
-        return pieces
+        return microbatches
 
     with closing(steps):
         send_next()
         while upcoming:
-            work, pieces = upcoming.pop()
-            work.load = partial(receive, pieces)
-            yield work
+            step_data, microbatches = upcoming.pop()
+            step_data.load = partial(receive, microbatches)
+            yield step_data

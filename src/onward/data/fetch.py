@@ -5,24 +5,24 @@ from typing import Any, Self
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
-from onward import rng
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
-from onward.tree import to_device
+from onward.torchutil import rng
+from onward.torchutil.tree import to_device
 
-Ticket = tuple[int, Indices]
-"""A piece's seed and its indices."""
+LoadRequest = tuple[int, Indices]
+"""A microbatch's seed and its indices."""
 
 
 class Fetcher:
-    """Loads the piece on a ticket, the same in any process. To a DataLoader it is a dataset."""
+    """Loads a requested microbatch, the same in any process. To a DataLoader it is a dataset."""
 
     def __init__(self, data: Data) -> None:
         self._dataset = data.dataset
         self._collate = data.collate_fn or default_collate
 
-    def __getitem__(self, ticket: Ticket) -> Any:
-        seed, indices = ticket
+    def __getitem__(self, request: LoadRequest) -> Any:
+        seed, indices = request
         rng.seed_all(seed)
         dataset = self._dataset
         if read_many := getattr(dataset, "__getitems__", None):

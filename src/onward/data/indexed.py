@@ -5,14 +5,14 @@ from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
-from onward import rng
-from onward.data.fetch import Fetcher, Gatherer, Ticket
+from onward.data.batching import Batching, Microbatch, StepData
+from onward.data.fetch import Fetcher, Gatherer, LoadRequest
 from onward.data.order import Order
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
-from onward.data.work import Batching, Piece, Work
 from onward.data.workers import worker_batches
 from onward.errors import InputError
+from onward.torchutil import rng
 
 
 class IndexedFeed:
@@ -39,9 +39,9 @@ class IndexedFeed:
         """What decides the examples of each step, beside the seed and the step size."""
         own_order = self._data.order is not None
         return {
-            "the dataset's length": len(self._data.dataset),
-            "the number of examples in an epoch": self._length,
-            "the order": "given" if own_order else "shuffled" if self._shuffle else "not shuffled",
+            "dataset_length": len(self._data.dataset),
+            "epoch_length": self._length,
+            "order": "given" if own_order else "shuffled" if self._shuffle else "sequential",
         }
 
     def first_position(self) -> None:
@@ -60,37 +60,39 @@ class IndexedFeed:
         epoch, start, examples = self._locate(step)
         return self._order.indices(epoch, start, start + examples)
 
-    def _ticket(self, step: int, offset: int, indices: Indices) -> Ticket:
+    def _request(self, step: int, offset: int, indices: Indices) -> LoadRequest:
         batching = self._batching
         return rng.derive(batching.seed, batching.purpose, *batching.place(step, offset)), indices
 
-    def _tickets(self, steps: range) -> Iterator[Ticket]:
+    def _requests(self, steps: range) -> Iterator[LoadRequest]:
         for step in steps:
             indices = self.indices(step)
             for offset, size, _ in self._passes(len(indices)):
-                yield self._ticket(step, offset, indices[offset : offset + size])
+                yield self._request(step, offset, indices[offset : offset + size])
 
     def steps(
         self, first: int, last: int | None, position: Any = None
-    ) -> Generator[Work, None, None]:
+    ) -> Generator[StepData, None, None]:
         steps = range(first, self.steps_per_epoch if last is None else last)
         with ExitStack() as stack:
             load = self._loader(steps, stack)
             for step in steps:
                 epoch, start, examples = self._locate(step)
                 ends_epoch = start + examples == self._length
-                yield Work(examples, epoch, ends_epoch, partial(load, step, epoch, start, examples))
+                yield StepData(
+                    examples, epoch, ends_epoch, partial(load, step, epoch, start, examples)
+                )
 
-    def _loader(self, steps: range, stack: ExitStack) -> Callable[..., list[Piece]]:
+    def _loader(self, steps: range, stack: ExitStack) -> Callable[..., list[Microbatch]]:
         batching, fetcher = self._batching, Fetcher(self._data)
         gatherer, ready = self._gatherer, None
         if gatherer is None and batching.workers:
-            tickets, pin = partial(self._tickets, steps), batching.device.type == "cuda"
-            pool = worker_batches(fetcher, tickets, batching.workers, pin=pin)
+            requests, pin = partial(self._requests, steps), batching.device.type == "cuda"
+            pool = worker_batches(fetcher, requests, batching.workers, pin=pin)
             ready = stack.enter_context(pool)
 
-        def load(step: int, epoch: int, start: int, examples: int) -> list[Piece]:
-            pieces = []
+        def load(step: int, epoch: int, start: int, examples: int) -> list[Microbatch]:
+            microbatches = []
             for offset, size, real in self._passes(examples):
                 if ready is not None:
                     batch = next(ready)
@@ -99,8 +101,8 @@ class IndexedFeed:
                     if gatherer is not None:
                         batch = gatherer.gather(indices)
                     else:
-                        batch = fetcher[self._ticket(step, offset, indices)]
-                pieces.append(Piece(batch, offset, size if real else 0))
-            return pieces
+                        batch = fetcher[self._request(step, offset, indices)]
+                microbatches.append(Microbatch(batch, offset, size if real else 0))
+            return microbatches
 
         return load

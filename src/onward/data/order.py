@@ -3,10 +3,10 @@
 import numpy as np
 import torch
 
-from onward import rng
 from onward.data.shuffle import BLOCK, Indices, permuted
 from onward.data.spec import Data
 from onward.errors import InputError
+from onward.torchutil import rng
 
 
 class Order:

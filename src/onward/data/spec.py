@@ -14,6 +14,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from onward.checks import whole_number
 from onward.errors import InputError
 
 
@@ -61,10 +62,8 @@ class Data:
             raise InputError("per_rank is for streams. Give every rank the whole indexed dataset.")
         if self.shuffle and self.order is not None:
             raise InputError("Give shuffle or order, not both: an order does its own shuffling.")
-        if self.batch_size is not None and (
-            not isinstance(self.batch_size, int) or self.batch_size < 1
-        ):
-            raise InputError(f"batch_size must be a whole number above 0, not {self.batch_size!r}.")
+        if self.batch_size is not None:
+            object.__setattr__(self, "batch_size", whole_number(self.batch_size, "batch_size"))
 
     @property
     def is_stream(self) -> bool:

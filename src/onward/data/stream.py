@@ -11,11 +11,11 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from onward import rng
+from onward.data.batching import Batching, Microbatch, StepData
 from onward.data.spec import Data
-from onward.data.work import Batching, Piece, Work
 from onward.errors import CheckpointError, InputError, warn
-from onward.tree import digest, is_opaque
+from onward.torchutil import rng
+from onward.torchutil.tree import digest, is_opaque
 
 
 class StreamFeed:
@@ -45,7 +45,7 @@ class StreamFeed:
             )
 
     def identity(self) -> dict[str, Any]:
-        return {"the order": "a stream's", "drop_last": self._data.drop_last}
+        return {"order": "stream", "drop_last": self._data.drop_last}
 
     def indices(self, step: int) -> None:
         return None
@@ -64,7 +64,7 @@ class StreamFeed:
 
     def steps(
         self, first: int, last: int | None, position: Any = None
-    ) -> Generator[Work, None, None]:
+    ) -> Generator[StepData, None, None]:
         epoch, index = self._seek(position) if position else (0, 0)
         items: list[Any] = []
         examples = passes = 0
@@ -77,14 +77,14 @@ class StreamFeed:
                     "empty, and its __iter__ must start again from the beginning for each epoch."
                 )
             load = partial(self._collate, step, items, passes)
-            work = Work(examples, epoch, False, load, self._position(epoch, index + 1))
+            step_data = StepData(examples, epoch, False, load, self._position(epoch, index + 1))
             index += 1
             items, examples, passes = self._read_together(epoch, index)
             if not examples:
                 epoch, index = epoch + 1, 0
-                work.ends_epoch, work.position = True, self._position(epoch, 0)
-            yield work
-            if work.ends_epoch and not self._batching.training:
+                step_data.ends_epoch, step_data.position = True, self._position(epoch, 0)
+            yield step_data
+            if step_data.ends_epoch and not self._batching.training:
                 return
 
     def check_position(self, position: dict[str, Any]) -> None:
@@ -192,7 +192,7 @@ class StreamFeed:
         ]
         return [(offset, share) for offset, share in shares if share]
 
-    def _collate(self, step: int, items: list[Any], passes: int) -> list[Piece]:
+    def _collate(self, step: int, items: list[Any], passes: int) -> list[Microbatch]:
         batching = self._batching
         shares = [(offset, share, len(share)) for offset, share in self._share(items)]
         if batching.lockstep:
@@ -200,11 +200,13 @@ class StreamFeed:
             if not self._spare:
                 raise InputError("With a sharded model, every rank's stream needs an example.")
             shares += [(0, self._spare, 0)] * (passes - len(shares))
-        pieces = []
+        microbatches = []
         for offset, share, size in shares:
             rng.seed_all(rng.derive(batching.seed, batching.purpose, *batching.place(step, offset)))
-            pieces.append(Piece((self._data.collate_fn or default_collate)(share), offset, size))
-        return pieces
+            microbatches.append(
+                Microbatch((self._data.collate_fn or default_collate)(share), offset, size)
+            )
+        return microbatches
 
 
 def _saves_its_place(stream: Any) -> bool:

@@ -4,10 +4,10 @@ import gc
 import multiprocessing
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -15,9 +15,10 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader
 
-from onward.data.fetch import Fetcher, Ticket
-from onward.interrupts import SIGNALS, die_with_parent
-from onward.tree import raw_bytes
+from onward.data.fetch import Fetcher, LoadRequest
+from onward.distributed.processes import SIGNALS, die_with_parent
+from onward.torchutil.private import end_workers
+from onward.torchutil.tree import raw_bytes
 
 # Below this size a tensor crosses faster through the pipe than through shared memory.
 _INLINE_BYTES = 128 * 1024
@@ -26,31 +27,34 @@ _PATIENCE_SECONDS = (2, 4, 8, 16, None)
 
 @contextmanager
 def worker_batches(
-    fetcher: Fetcher, tickets: Callable[[], Iterable[Ticket]], workers: int, *, pin: bool
+    fetcher: Fetcher, requests: Callable[[], Iterable[LoadRequest]], workers: int, *, pin: bool
 ) -> Iterator[Iterator[Any]]:
-    """The batch of each ticket, in order, loaded ahead of time."""
+    """The batch of each request, in order, loaded ahead of time."""
     # A fork copies any lock that another thread, such as gloo's, holds at that instant, and the
     # child may then wait for it forever. So workers that don't report for work are replaced.
     for patience in _PATIENCE_SECONDS:
         ready = (
             multiprocessing.Semaphore(0) if multiprocessing.get_start_method() == "fork" else None
         )
-        batches = _start_workers(fetcher, tickets(), workers, pin, ready)
+        others = {*multiprocessing.active_children()}
+        batches = [_start_workers(fetcher, requests(), workers, pin, ready)]
+        started = {*multiprocessing.active_children()} - others
         try:
             if ready is None or all(ready.acquire(timeout=patience) for _ in range(workers)):
-                yield batches
+                # The list holds the only reference, so that dropping it ends the loader.
+                yield (next(batches[0]) for _ in count())
                 return
         finally:
-            _end_workers(batches)
+            end_workers(batches, started)
 
 
 def _start_workers(
-    fetcher: Fetcher, tickets: Iterable[Ticket], workers: int, pin: bool, ready: Any
+    fetcher: Fetcher, requests: Iterable[LoadRequest], workers: int, pin: bool, ready: Any
 ) -> Any:
     loader: DataLoader[Any] = DataLoader(
         fetcher,  # type: ignore[arg-type]
         batch_size=None,
-        sampler=tickets,
+        sampler=requests,
         collate_fn=_unchanged,
         num_workers=workers,
         prefetch_factor=4,
@@ -66,22 +70,6 @@ def _start_workers(
     finally:
         if before is not None:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _end_workers(batches: Any) -> None:
-    # Workers hold nothing of value, and an orderly end would wait for batches that nobody wants.
-    if batches._worker_pids_set:
-        torch._C._remove_worker_pids(id(batches))
-        batches._worker_pids_set = False
-    if pinning := getattr(batches, "_pin_memory_thread", None):
-        # It must end first, or it would wait forever on half a message.
-        batches._pin_memory_thread_done_event.set()
-        batches._worker_result_queue.put((None, None))
-        pinning.join()
-    for worker in batches._workers:
-        worker.kill()
-    batches._workers_done_event = threading.Event()  # A worker may have died holding its lock.
-    batches._shutdown_workers()
 
 
 def _unchanged(batch: Any) -> Any:

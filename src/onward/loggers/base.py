@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from onward.errors import InputError, warn
 
 if TYPE_CHECKING:
-    from onward.hooks import Run
+    from onward.callbacks.run import Run
 
 
 class Logger:

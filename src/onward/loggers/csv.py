@@ -14,7 +14,7 @@ from onward.loggers.base import Logger
 from onward.loggers.source import Source
 
 if TYPE_CHECKING:
-    from onward.hooks import Run
+    from onward.callbacks.run import Run
 
 # Where the decimal mark is a comma, a spreadsheet also starts a cell after a semicolon.
 _FORMULA = re.compile(r"^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@＝＋－＠])")

@@ -15,7 +15,7 @@ from onward.loggers.base import Logger
 from onward.loggers.source import Source
 
 if TYPE_CHECKING:
-    from onward.hooks import Run
+    from onward.callbacks.run import Run
 
 _ID_TAG = "onward.id"
 _BATCH = 1000

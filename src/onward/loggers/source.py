@@ -11,11 +11,11 @@ from xxhash import xxh3_64_hexdigest
 
 from onward.errors import InputError
 from onward.files import replace_file
-from onward.runfolder import RunFolder
-from onward.status import figures_of, flatten, read_settings
+from onward.runfolder.folder import RunFolder
+from onward.runfolder.reading import figures_of, flatten, read_settings
 
 if TYPE_CHECKING:
-    from onward.hooks import Run
+    from onward.callbacks.run import Run
 
 
 class Source:
@@ -38,9 +38,9 @@ class Source:
         """What a kill, or a logger's late arrival, has kept from a tool that has up to `step`."""
         if self._folder is None:
             return
-        newest = next((line["step"] for line, _ in self._folder.records_backwards()), step)
+        newest = next((line["step"] for line, _ in self._folder.lines_backwards()), step)
         if newest > step:  # Usually nothing is missing, and a long log needn't be read.
-            for line in self._folder.records():
+            for line in self._folder.lines():
                 if line["step"] > step:
                     yield line["step"], figures_of(line)
 

@@ -12,7 +12,7 @@ from onward.loggers.base import Logger
 from onward.loggers.source import Source
 
 if TYPE_CHECKING:
-    from onward.hooks import Run
+    from onward.callbacks.run import Run
 
 # A record is its length, a checksum of that, the event, and a checksum of the event.
 _HEAD, _CHECKSUM_BYTES = struct.Struct("<QI"), 4

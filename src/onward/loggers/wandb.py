@@ -12,7 +12,7 @@ from onward.loggers.base import Logger
 from onward.loggers.source import Source
 
 if TYPE_CHECKING:
-    from onward.hooks import Run
+    from onward.callbacks.run import Run
 
 # An offline run is a LevelDB log: blocks of chunks, each with a checksum, a length and a kind.
 _FILE_HEAD_BYTES, _BLOCK_BYTES, _CHUNK_HEAD = 7, 2**15, struct.Struct("<IHB")

@@ -12,7 +12,7 @@ import torch
 
 from onward.distributed import World
 from onward.errors import InputError
-from onward.tree import detach, to_device
+from onward.torchutil.tree import detach, to_device
 
 _HOST = torch.device("cpu")
 

@@ -7,15 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from onward.callbacks.base import Callback
+from onward.callbacks.run import Run
 from onward.conf import NTKConf
 from onward.distributed import World
 from onward.errors import InputError, NonFiniteError
-from onward.hooks import Callback, Run
 from onward.physics import checks
 from onward.physics.tables import add_row
 from onward.physics.weighting import Weighting, plain_sum
-from onward.runfolder import RunFolder
-from onward.state_io import by_name
+from onward.runfolder.folder import RunFolder
+from onward.torchutil.optimizers import by_name
 
 
 class Balancer(Callback):

@@ -2,23 +2,21 @@
 
 import math
 import re
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from onward.checks import whole_number
 from onward.errors import InputError
 
 MAX_POINTS = 10**8
 
 
 def whole(value: Any, name: str, least: int = 1, most: int = MAX_POINTS) -> int:
-    integral = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    if isinstance(value, bool) or not integral or not least <= int(value) <= most:
-        raise InputError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}.")
-    return int(value)
+    return whole_number(value, name, least, most)
 
 
 def weight(value: Any, name: str = "weight") -> float:

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward import rng
 from onward.conf import TrainingConf
 from onward.data.shuffle import permuted
 from onward.errors import InputError
 from onward.physics import checks
 from onward.physics.fields import Fields, shaped_like
 from onward.physics.geometry import Sampler
+from onward.torchutil import rng
 
 # More components at a point than this, and as many as there are points, is a slip of broadcasting.
 _PLAUSIBLE_COMPONENTS = 16

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward import rng
+from onward.callbacks.base import Callback
+from onward.callbacks.run import Run
 from onward.conf import TrainingConf, as_training_conf
 from onward.distributed import is_sharded
 from onward.errors import InputError
-from onward.hooks import Callback, Run
 from onward.job import Job
 from onward.physics import checks
 from onward.physics.balancer import Balancer
@@ -20,7 +20,9 @@ from onward.physics.output import FORMATS
 from onward.physics.recorders import ConstraintRecorder
 from onward.physics.steps import Share, Steps, naming
 from onward.physics.weighting import Weighting, ntk_weights, plain_sum
-from onward.state import TrainState
+from onward.state.train_state import TrainState
+from onward.torchutil import rng
+from onward.torchutil.private import is_compiled_in_place
 from onward.trainer import Trainer
 
 WEIGHTING_POINTS = 1024
@@ -127,7 +129,7 @@ class _Guard(Callback):
                 "A sharded model lets go of its weights after the first derivative, and "
                 "constraints need them again. Leave sharding out: ranks then share the points."
             )
-        if any(module._compiled_call_impl is not None for module in model.modules()):
+        if any(map(is_compiled_in_place, model.modules())):
             raise InputError(
                 "torch.compile can't differentiate a derivative, as training on constraints does. "
                 "Leave the model uncompiled."

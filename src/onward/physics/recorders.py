@@ -10,23 +10,25 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from onward import rng
+from onward.callbacks.base import Callback
+from onward.callbacks.run import Run
+from onward.checkpoint.naming import step_name
 from onward.conf import Cadence
+from onward.data.batching import Batching
 from onward.data.feed import open_feed
 from onward.data.spec import as_data
-from onward.data.work import Batching
 from onward.distributed import World
 from onward.errors import InputError
-from onward.hooks import Callback, Run
-from onward.loss import Loss, LossFn
-from onward.modules import evaluating, without_replica_wrapper
+from onward.metrics.scalars import as_scalar
 from onward.physics import checks
 from onward.physics.fields import Fields, named_tensors, shaped_like
 from onward.physics.output import FORMATS, check_formats, require_writers, write_fields
 from onward.physics.tables import add_row
-from onward.runfolder import RunFolder
-from onward.scalars import as_scalar
-from onward.tree import leaves, to_device
+from onward.runfolder.folder import RunFolder
+from onward.step.loss import Loss, LossFn
+from onward.torchutil import rng
+from onward.torchutil.modules import evaluating, without_replica_wrapper
+from onward.torchutil.tree import leaves, to_device
 
 Predict = Callable[[Any, Tensor], Any]
 _SEED_PLACE = 1000  # among the hooks' seeds, and beyond those of the hooks themselves
@@ -70,7 +72,7 @@ class _Recorder(Callback, ABC):
 
     def _write(self, run: Run, name: str, inputs: Tensor, values: Mapping[str, Tensor]) -> None:
         if run.run_dir is not None:
-            stem = RunFolder(run.run_dir).results / self._folder / name / f"step-{run.step:09d}"
+            stem = RunFolder(run.run_dir).results / self._folder / name / step_name(run.step)
             World.on_host().on_first(
                 lambda: write_fields(stem, inputs, values, self._formats, self._labels)
             )

@@ -13,11 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
-from onward import rng
 from onward.conf import TrainingConf
 from onward.data.spec import Data
 from onward.errors import InputError
 from onward.physics.constraints import Sample, Term
+from onward.torchutil import rng
 
 
 @dataclass

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from onward import rng
 from onward.conf import TrainingConf, VariationalTraining
 from onward.errors import InputError, warn
 from onward.physics import bases, checks
 from onward.physics.constraints import Sample, Term
 from onward.physics.fields import Fields
 from onward.physics.geometry import product
+from onward.torchutil import rng
 
 MAX_FUNCTIONS, MAX_NODES = 500, 5000
 

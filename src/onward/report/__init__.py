@@ -9,8 +9,9 @@ from onward.files import replace_file
 from onward.report.curves import read_curves
 from onward.report.page import RunView, render
 from onward.report.pictures import gather_pictures
-from onward.runfolder import RunFolder
-from onward.status import read_settings, read_status, reading_run
+from onward.runfolder.folder import RunFolder
+from onward.runfolder.reading import read_settings, reading_run
+from onward.status import read_status
 
 __all__ = ["write_report"]
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onward.runfolder import RunFolder
-from onward.status import figures_of
+from onward.runfolder.folder import RunFolder
+from onward.runfolder.reading import figures_of
 
 MAX_KEYS = 1000
 _KEPT_POINTS, _BUFFERED_POINTS = 4000, 16_000
@@ -48,7 +48,7 @@ class Curve:
 def read_curves(folder: RunFolder) -> dict[str, Curve]:
     """Up to one more than MAX_KEYS, so that the page can tell that it leaves some out."""
     curves: dict[str, Curve] = {}
-    for line in folder.records():
+    for line in folder.lines():
         step = line["step"]
         for key, value in figures_of(line).items():
             if key not in curves:

@@ -11,11 +11,11 @@ from itertools import groupby
 from typing import Any
 
 from onward import __version__
-from onward.display import format_duration, format_number
 from onward.report.chart import Trace, draw, run_class
 from onward.report.curves import MAX_KEYS, Curve
 from onward.report.pictures import Series
 from onward.status import Status
+from onward.text.formatting import format_duration, format_number
 
 _POINTS_ON_THE_PAGE, _FEWEST_POINTS, _MOST_POINTS = 60_000, 20, 700
 _MAX_CELL_CHARACTERS = 2000

@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-_STEP = re.compile(r"[-_.]?step-([0-9]{9,18})")
+from onward.checkpoint.naming import STEP_NAME
+
+_STEP = re.compile(rf"[-_.]?{STEP_NAME.pattern}")
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
 

@@ -29,7 +29,7 @@ def evaluate(
 
     Example: onward evaluate runs/digits --weights best
     """
-    from onward.cli.runs import load_run, score
+    from onward.yaml_jobs.saved_run import load_run, score
 
     with redirect_stdout(sys.stderr):  # Whatever the job prints mustn't get into the figures.
         job, config = load_run(run, weights.value, overrides or [])

@@ -33,8 +33,8 @@ def generate(
 
     Example: onward generate runs/gpt --prompt "ROMEO:" --stream
     """
-    from onward.cli.runs import load_run
     from onward.cli.samples import make_requests, print_samples, read_prompts
+    from onward.yaml_jobs.saved_run import load_run
 
     texts = [*(prompt or []), *(read_prompts(prompts) if prompts else [])] or [""]
     requests = make_requests(

@@ -22,7 +22,7 @@ def train(
       onward train my_job.yaml optimizer.lr=1e-3 'loggers=[csv,tensorboard]' --ranks 2
       onward train runs/digits training.max_steps=2000
     """
-    from onward.cli.config import compose
+    from onward.yaml_jobs.compose import compose
 
     overrides = overrides or []
     config = compose(recipe, overrides)  # A mistake in it is reported once, and before torch loads.
@@ -31,6 +31,6 @@ def train(
         launcher = [sys.executable, "-m", "onward.cli.launch", str(ranks)]
         os.execv(sys.executable, [*launcher, "train", recipe, *overrides])
 
-    from onward.cli.jobs import build_job, make_trainer
+    from onward.yaml_jobs.build import build_job, make_trainer
 
     make_trainer(build_job(config), config).fit()

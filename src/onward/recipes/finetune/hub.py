@@ -9,10 +9,9 @@ import torch
 from safetensors import SafetensorError
 
 from onward import Callback, Run
-from onward.checkpoint import store
 from onward.distributed import World, is_sharded
 from onward.errors import InputError, WriteError, needs_extra, some
-from onward.files import flush_to_disk, writing
+from onward.files import replace_folder
 
 with needs_extra("recipes"):
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -72,15 +71,10 @@ class Export(Callback):
         World.on_host().on_first(lambda: self._write(model, weights, folder))
 
     def _write(self, model: Any, weights: dict[str, Any], folder: Path) -> None:
-        draft = store.draft_of(folder)
-        store.remove(draft)
         try:
-            with writing(folder):
+            with replace_folder(folder) as draft:
                 model.save_pretrained(draft, state_dict=weights)
                 self._tokenizer.save_pretrained(draft)
         except SafetensorError as error:
             raise WriteError(f"Could not write {folder}: {error}.") from error
-        for path in draft.rglob("*"):
-            flush_to_disk(path)
-        store.commit(folder)
         print(f"The model is in {folder}, for from_pretrained().", flush=True)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from onward import Callback, Job, Run
 from onward.errors import InputError, NonFiniteError
-from onward.files import replace_file
 from onward.generation import Chunk, Request, Usage, stream
 from onward.recipes.language import settings
 from onward.recipes.language.console import opening, printable
@@ -110,7 +109,5 @@ class Samples(Callback):
     def _write(self, run: Run) -> str:
         chunks = list(stream(self._job, [self._request]))
         text = opening(self._request, chunks[0]) + "".join(chunk.text for chunk in chunks)
-        if run.rank == 0 and run.run_dir is not None:
-            path = run.run_dir / "results" / "samples" / f"step-{run.step:09d}.txt"
-            replace_file(path, [text.encode()])
+        run.write_result("samples.txt", text)
         return text

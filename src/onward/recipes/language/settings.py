@@ -10,6 +10,7 @@ from omegaconf import OmegaConf
 from torch import nn
 
 from onward.callbacks import CosineSchedule
+from onward.checks import whole_number
 from onward.errors import InputError
 
 
@@ -20,8 +21,7 @@ def setting(config: Any, key: str, wanted: str, fits: Callable[[Any], bool]) -> 
 
 
 def whole(config: Any, key: str, least: int = 1) -> int:
-    wanted = f"a whole number of at least {least}"
-    return int(setting(config, key, wanted, lambda value: type(value) is int and value >= least))
+    return whole_number(OmegaConf.select(config, key), key, least)
 
 
 def number(config: Any, key: str, least: float = 0, below: float = math.inf) -> float:

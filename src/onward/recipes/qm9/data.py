@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from onward.checks import whole_number
 from onward.errors import InputError, some, warn
 from onward.recipes import download
 from onward.recipes.qm9.formats import MAX_BYTES, read_csv, read_npz, read_sdf, read_xyz
@@ -35,8 +36,8 @@ def load(conf: Any) -> tuple[list[Molecule], list[Molecule]]:
     target, held_out, limit = check_target(conf.target), conf.held_out, conf.train_size
     if not isinstance(held_out, float) or not 0 < held_out < 1:
         raise InputError(f"data.held_out must be a fraction between 0 and 1, not {held_out!r}.")
-    if limit is not None and (not isinstance(limit, int) or limit < 1):
-        raise InputError(f"data.train_size must be null or a whole number above 0, not {limit!r}.")
+    if limit is not None:
+        limit = whole_number(limit, "data.train_size", hint=" or null")
     path = download.fetch(*ARCHIVE) if conf.path is None else Path(str(conf.path)).expanduser()
     molecules = read_molecules(path, target)
     left_out = _uncharacterized(conf, path)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from onward.checks import whole_number
 from onward.errors import InputError
 from onward.recipes.video.media import read_media
 
@@ -65,8 +66,7 @@ def load(conf: Any) -> tuple[Patches, Patches]:
     """The right edge of every picture is held out, so even one file can be split."""
     least = {"crop": 2, "frames": 2, "size": 4, "max_frames": 1, "epoch": 2, "held_out_patches": 2}
     for key, bound in least.items():
-        if not isinstance(conf[key], int) or conf[key] < bound:
-            raise InputError(f"data.{key} must be a whole number of at least {bound}.")
+        conf[key] = whole_number(conf[key], f"data.{key}", bound)
     if conf.crop % 2 or conf.size < 2 * conf.crop:
         raise InputError("data.crop must be even, and at most half of data.size.")
     if not isinstance(conf.held_out, float) or not 0 < conf.held_out <= 0.5:

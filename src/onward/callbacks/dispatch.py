@@ -1,0 +1,108 @@
+"""Calling the callbacks' hooks, and collecting their states."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from onward.callbacks.base import Callback
+from onward.callbacks.run import Inbox, Run
+from onward.errors import InputError, some, suggest, warn
+from onward.torchutil import rng
+
+# A hook's place in this list is part of its seed: add new ones at the end.
+_NAMES = (
+    "on_fit_start",
+    "on_checkpoint_load",
+    "on_batch_start",
+    "on_step_end",
+    "on_epoch_end",
+    "on_validation_start",
+    "on_validation_step",
+    "on_validation_end",
+    "on_log",
+    "on_checkpoint_save",
+    "on_fit_end",
+)
+
+
+def check_callbacks(callbacks: Iterable[Any]) -> list[Any]:
+    if not isinstance(callbacks, Iterable) or isinstance(callbacks, Mapping):
+        raise InputError("callbacks must be a list of callbacks.")
+    callbacks = list(callbacks)
+    for callback in callbacks:
+        if isinstance(callback, type) or not any(hasattr(callback, name) for name in _NAMES):
+            raise InputError(f"{callback!r} is no callback: pass an instance of a Callback.")
+        for name in dir(type(callback)):
+            if name.startswith("on_") and name not in _NAMES:
+                owner = type(callback).__name__
+                warn(f"{owner}.{name} is no hook, so it is never called. {suggest(name, _NAMES)}")
+    return callbacks
+
+
+def _overrides(callback: Any, name: str) -> bool:
+    hook = getattr(callback, name, None)
+    return hook is not None and getattr(hook, "__func__", None) is not getattr(Callback, name)
+
+
+class Hooks:
+    """Calls the hooks that someone overrides."""
+
+    def __init__(self, callbacks: list[Any], run: Run, inbox: Inbox) -> None:
+        self._run, self._inbox = run, inbox
+        # Named by class rather than by place, so that adding a callback disturbs no other's state.
+        seen: Counter[str] = Counter()
+        self._callbacks = {}
+        for callback in callbacks:
+            name = type(callback).__name__
+            seen[name] += 1
+            self._callbacks[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
+        self.overridden: dict[str, list[Callable[..., None]]] = {
+            name: [getattr(callback, name) for callback in callbacks if _overrides(callback, name)]
+            for name in _NAMES
+        }
+
+    def seed(self, name: str, place: int = 0) -> None:
+        # Alike on all ranks, so that a hook which perturbs the weights keeps the replicas equal.
+        run, hook = self._run, _NAMES.index(name)
+        rng.seed_all(rng.derive(run.conf.seed, rng.Purpose.HOOK, run.step, hook, place), run.device)
+
+    def call(self, name: str, *args: Any, place: int = 0) -> None:
+        if hooks := self.overridden[name]:
+            self.seed(name, place)
+            for hook in hooks:
+                hook(self._run, *args)
+
+    def collect_states(self, *, trial: bool = False) -> dict[str, dict[str, Any]]:
+        """Each callback's state. A trial asks stand-ins, so that none counts it as a save."""
+        self.seed("on_checkpoint_save")
+        logged, self._inbox.logged = self._inbox.logged, {}
+        states: dict[str, dict[str, Any]] = {name: {} for name in self._callbacks}
+        for name, callback in self._callbacks.items():
+            if _overrides(callback, "on_checkpoint_save"):
+                asked = _stand_in(callback) if trial else callback
+                asked.on_checkpoint_save(self._run, states[name])
+        dropped, self._inbox.logged = self._inbox.logged, logged
+        if dropped:
+            warn("What on_checkpoint_save logs is dropped: the log must not depend on the saves.")
+        return states
+
+    def load_states(self, states: Mapping[str, dict[str, Any]]) -> None:
+        self.seed("on_checkpoint_load")
+        for name, callback in self._callbacks.items():
+            if not _overrides(callback, "on_checkpoint_load"):
+                continue
+            if name in states:
+                callback.on_checkpoint_load(self._run, states[name])
+            else:
+                warn(f"The callback {name} is new since the checkpoint, so it starts afresh.")
+        if gone := [name for name in states if states[name] and name not in self._callbacks]:
+            warn(f"The checkpoint holds the state of {some(gone)}, which this run doesn't have.")
+
+
+def _stand_in(callback: Any) -> Any:
+    twin = copy.copy(callback)
+    for name, value in getattr(twin, "__dict__", {}).items():
+        if isinstance(value, list | dict | set):
+            vars(twin)[name] = copy.copy(value)
+    return twin

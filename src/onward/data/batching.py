@@ -1,0 +1,81 @@
+"""A step's share of the data, and how it is cut into microbatches for the ranks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from onward.distributed import World
+from onward.torchutil.rng import Purpose
+
+
+@dataclass(slots=True)
+class Microbatch:
+    """What one forward pass sees: `size` examples from `offset` within the step.
+
+    Size 0 marks a dummy, which only keeps this rank in step with the others under FSDP2.
+    """
+
+    batch: Any
+    offset: int
+    size: int
+
+
+@dataclass(slots=True)
+class StepData:
+    """One step, before its examples are loaded."""
+
+    examples: int
+    epoch: int
+    ends_epoch: bool
+    load: Callable[[], list[Microbatch]]
+    position: Any = None
+    """Where a stream stands once this step is done."""
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How steps are made: `batches` batches of `batch_size` examples, over the ranks of `world`."""
+
+    batch_size: int
+    batches: int
+    world: World
+    device: torch.device
+    seed: int
+    workers: int
+    training: bool
+    lockstep: bool
+    """Whether all ranks must make the same number of passes."""
+
+    @property
+    def step_size(self) -> int:
+        return self.batch_size * self.batches
+
+    @property
+    def purpose(self) -> Purpose:
+        return Purpose.LOAD if self.training else Purpose.VALIDATION_LOAD
+
+    def place(self, step: int, offset: int) -> tuple[int, int]:
+        """What a microbatch's seeds derive from. Outside training a step has one batch for each
+        rank, so there it is the microbatch's place in the whole dataset."""
+        return (step, offset) if self.training else (0, step * self.step_size + offset)
+
+    def spans(self, examples: int, rank: int) -> list[tuple[int, int]]:
+        """The offset and size of each of `rank`'s microbatches in a step of `examples`."""
+        ranks, size = self.world.size, self.batch_size
+        batches = [(start, min(size, examples - start)) for start in range(0, examples, size)]
+        if self.batches % ranks == 0:
+            return batches[rank::ranks]
+        spans = []
+        for start, count in batches:
+            each, spare = divmod(count, ranks)
+            if mine := each + (rank < spare):
+                spans.append((start + rank * each + min(rank, spare), mine))
+        return spans
+
+    def passes(self, examples: int) -> list[tuple[int, int, bool]]:
+        """This rank's spans, each with whether it is real. Rank 0 always has the most."""
+        mine, most = self.spans(examples, self.world.rank), self.spans(examples, 0)
+        dummies = [(*most[0], False)] * (len(most) - len(mine)) if self.lockstep else []
+        return [(offset, size, True) for offset, size in mine] + dummies

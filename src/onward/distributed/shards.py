@@ -1,0 +1,18 @@
+"""Telling a sharded tensor from a whole one."""
+
+import sys
+from typing import Any
+
+import torch
+
+
+def is_sharded(tensor: Any) -> bool:
+    # Whoever has a DTensor has imported its module, which takes too long to import for a look.
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The part of `tensor` that this rank holds, sharing its memory."""
+    part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    return part

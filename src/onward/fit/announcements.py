@@ -1,0 +1,61 @@
+"""What the console says when a fit starts and when it ends."""
+
+from pathlib import Path
+
+import torch
+
+from onward.callbacks.run import Run
+from onward.errors import some, warn
+from onward.fit.console import Console
+from onward.fit.run_log import RunLog
+from onward.state.progress import Progress
+from onward.text.formatting import format_figures
+from onward.torchutil.modules import trained_in_eval_mode
+
+
+def announce_start(console: Console, run: Run, progress: Progress, resumed: Path | None) -> None:
+    say = console.say
+    if progress.is_idle:
+        more = {
+            "stop_criterion": "change the stop criterion",
+            "callback": "start a new run from it with init_from",
+        }.get(progress.stopped_by or "", f"raise {progress.reason}")
+        say(f"This run ended at step {run.step}. To train on, {more}.")
+        return
+    model = run.state.model
+    size = sum(parameter.numel() for parameter in model.parameters())
+    where = f"{run.world_size} ranks ({run.device.type})" if run.world_size > 1 else run.device
+    length = f"{run.max_steps} steps" if run.max_steps else f"{run.conf.max_epochs} epochs"
+    examples = run.conf.batch_size * run.conf.grad_agg_freq
+    say(
+        f"Training {type(model).__name__} ({size:,} parameters) on {where}: "
+        f"{length}, {examples} examples a step."
+    )
+    if run.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
+        say("Some GPU kernels vary from run to run. For equal bits, turn on `deterministic`.")
+    if resting := trained_in_eval_mode(model):
+        say(f"{some(resting, 1)} will train in eval mode. If that isn't meant, call .train().")
+    if resumed is not None:
+        say(f"Resuming at step {run.step} from {resumed}.")
+    elif run.run_dir is not None:
+        say(f"Starting a new run in {run.run_dir}.")
+
+
+def announce_end(console: Console, run: Run, progress: Progress, log: RunLog) -> None:
+    say, best, criterion = console.say, log.best, log.criterion.conf
+    why = {
+        "stop_criterion": f"{criterion.metric} didn't improve for {criterion.patience} steps",
+        "callback": "a callback asked to stop",
+    }.get(progress.stopped_by or "", f"it reached {progress.reason}")
+    say(f"{outcome_of(progress).capitalize()} at step {run.step}: {why}.")
+    if best.metric is not None and best.value is not None:
+        (figure,) = format_figures({best.metric: best.value})
+        say(f"Best: {figure} at step {best.step}.")
+    elif run.conf.best_metric is not None:
+        warn(f"No best checkpoint was kept: no finite {run.conf.best_metric!r} was logged.")
+    if run.run_dir is not None:
+        say(f"The log, checkpoints and results are in {run.run_dir}.")
+
+
+def outcome_of(progress: Progress) -> str:
+    return "stopped early" if progress.stopped_by else "finished"

@@ -1,0 +1,54 @@
+"""Telling `onward status` how this start of the job stands, and where its time goes."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from onward.runfolder.folder import AttemptFile
+from onward.state.train_state import TrainState
+
+_HEARTBEAT_SECONDS = 2.0
+
+
+class AttemptTracker:
+    """No result depends on it. Without a `file`, as on all ranks but 0, it writes nothing."""
+
+    def __init__(self, state: TrainState, file: AttemptFile | None) -> None:
+        self._state, self._file = state, file
+        self._seconds = dict.fromkeys(("steps", "data", "validation", "saving"), 0.0)
+        self._lap_started = self._next_heartbeat = time.perf_counter()
+
+    def start_lap(self) -> None:
+        self._lap_started = time.perf_counter()
+
+    def end_lap(self, activity: str) -> None:
+        """Count the time since the last lap for `activity`."""
+        now = time.perf_counter()
+        self._seconds[activity] += now - self._lap_started
+        self._lap_started = now
+
+    def end_step(self) -> None:
+        self.end_lap("steps")
+        if self._lap_started >= self._next_heartbeat:
+            self._next_heartbeat = self._lap_started + _HEARTBEAT_SECONDS
+            self.write("running")
+
+    @contextmanager
+    def timing(self, activity: str) -> Iterator[None]:
+        self.start_lap()
+        try:
+            yield
+        finally:
+            self.end_lap(activity)
+
+    def note_checkpoint(self, step: int) -> None:
+        if self._file is not None:
+            self._file.attempt.checkpoints.append(step)
+
+    def write(self, outcome: str, detail: str = "") -> None:
+        if self._file is not None:
+            attempt = self._file.attempt
+            attempt.outcome, attempt.detail = outcome, detail
+            attempt.step, attempt.seconds = self._state.step, self._seconds
+            with suppress(OSError):
+                self._file.write()

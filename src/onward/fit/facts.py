@@ -1,0 +1,56 @@
+"""What a resume compares with its checkpoint. The keys are saved, so they never change. Their
+wording is only for messages, and may."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from onward.callbacks.run import Run
+from onward.data.batching import Batching
+from onward.data.feed import Feed
+
+_WORDING = {
+    "seed": "the seed",
+    "step_size": "the step size (batch_size × grad_agg_freq)",
+    "dataset_length": "the dataset's length",
+    "epoch_length": "the number of examples in an epoch",
+    "order": "the order",
+    "ranks": "the number of ranks",
+    "threads": "the number of threads",
+    "device": "the device",
+}
+_VALUE_WORDING = {"sequential": "not shuffled", "stream": "a stream's"}
+
+
+def identity_of(batching: Batching, feed: Feed) -> dict[str, Any]:
+    """What decides each step's examples and random numbers. A resume refuses a change."""
+    return {"seed": batching.seed, "step_size": batching.step_size, **feed.identity()}
+
+
+def setting_of(run: Run) -> dict[str, Any]:
+    """What may change at a resume, but decides the last bits."""
+    conf = run.conf
+    return {
+        "ranks": run.world_size,
+        "threads": torch.get_num_threads(),
+        "device": run.device.type,
+        "torch": str(torch.__version__),
+        "batch_size": conf.batch_size,
+        "autocast": conf.amp_dtype if conf.amp else "off",
+        "grad_clip_max_norm": conf.grad_clip_max_norm,
+    }
+
+
+def changes_between(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A key that only one side has is a change too, so that none can pass unseen. A new key needs
+    its value for older runs in checkpoint/migrations.py."""
+
+    def shown(facts: Mapping[str, Any], key: str) -> Any:
+        return _VALUE_WORDING.get(value := facts.get(key, "unknown"), value)
+
+    return [
+        f"{_WORDING.get(key, key)} was {shown(saved, key)} and is now {shown(now, key)}"
+        for key in {**now, **saved}
+        if key not in saved or key not in now or saved[key] != now[key]
+    ]

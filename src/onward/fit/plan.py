@@ -1,0 +1,53 @@
+"""A Trainer's arguments, checked, and the parts that follow from them alone."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onward.conf import StopCriterionConf, TrainingConf
+from onward.data.batching import Batching
+from onward.data.spec import Data
+from onward.distributed import World, is_sharded
+from onward.loggers import Logger
+from onward.state.train_state import TrainState
+from onward.step.loss import Loss, LossFn
+from onward.torchutil.modules import without_replica_wrapper
+
+
+@dataclass(frozen=True)
+class Plan:
+    state: TrainState
+    loss_fns: Mapping[str, LossFn]
+    data: Data
+    conf: TrainingConf
+    device: torch.device
+    run_dir: Path | None
+    validation: Data | None
+    callbacks: list[Any]
+    stop: StopCriterionConf
+    loggers: list[Logger]
+    init_from: str | os.PathLike[str] | None
+    config: Mapping[str, Any]
+
+    def batching(self) -> Batching:
+        return Batching(
+            batch_size=self.conf.batch_size,
+            batches=self.conf.grad_agg_freq,
+            world=World.on_host(),
+            device=self.device,
+            seed=self.conf.seed,
+            workers=self.conf.num_workers,
+            training=True,
+            lockstep=any(map(is_sharded, self.state.model.parameters())),
+        )
+
+    def loss(self, name: str, function: LossFn) -> Loss:
+        model = without_replica_wrapper(self.state.model)
+        return Loss(name, function, model, self.conf, self.device)
+
+    def losses(self) -> list[Loss]:
+        return [self.loss(name, function) for name, function in self.loss_fns.items()]

@@ -1,0 +1,37 @@
+"""The means of training's figures since the log, and since the console, last showed them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onward.distributed import World
+from onward.metrics.scalars import Means
+from onward.state.progress import StepResult
+from onward.step.stepper import Stepper
+
+
+class Windows:
+    def __init__(self, stepper: Stepper, world: World) -> None:
+        self._stepper, self._world = stepper, world
+        self._means = {"summary": Means(), "console": Means()}
+
+    def add(self, result: StepResult) -> None:
+        for means in result.means:
+            for window in self._means.values():
+                window.merge(means)
+
+    def take(self, window: str) -> dict[str, float]:
+        """The figures over all ranks. That window then starts again."""
+        self._stepper.raise_if_nonfinite()
+        figures = self._means[window].take(self._world)
+        for key, value in self._stepper.gauges().items():
+            figures.setdefault(key, value)
+        return {f"train/{key}": value for key, value in figures.items()}
+
+    def state_dict(self) -> list[Any]:
+        return self._world.gather(self._means["summary"].on_host())
+
+    def load_state_dict(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
+        if len(by_rank) == self._world.size:
+            self._means["summary"] = Means(by_rank[self._world.rank])
+        elif self._world.rank == 0:
+            self._means["summary"] = Means.of(by_rank)

@@ -1,0 +1,1 @@
+"""What training changes, and how that maps to the sections of a checkpoint."""

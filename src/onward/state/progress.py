@@ -1,0 +1,147 @@
+"""Where a run stands, and whether it is over. Nothing else changes that."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from onward.conf import Cadence, StopCriterionConf
+from onward.data.batching import StepData
+from onward.metrics.scalars import Means, Scalar
+from onward.state.train_state import TrainState
+
+
+class StepResult:
+    """What came of a step, over all ranks but for `means`."""
+
+    updated = False
+    weight: Scalar = 0
+    images = videos = 0
+
+    def __init__(self) -> None:
+        self.means: list[Means] = []
+
+
+class Progress:
+    """Callbacks see this through `Run`, which describes the attributes that it shares."""
+
+    def __init__(
+        self,
+        state: TrainState,
+        max_steps: int,
+        max_epochs: int | None = None,
+        steps_per_epoch: int | None = None,
+    ) -> None:
+        self._state, self._max_epochs, self.steps_per_epoch = state, max_epochs, steps_per_epoch
+        self.max_steps: int | None = max_steps
+        if max_epochs is not None:
+            self.max_steps = steps_per_epoch and max_epochs * steps_per_epoch
+        self.epoch, self.ends_epoch, self.updated = 0, False, False
+        self.examples = 0
+        self.weight: Scalar = 0
+        self.examples_since_start = 0
+        self.position: Any = None
+        """Where a stream stands."""
+        self.reason: str | None = None
+        """Why the run is over, if it is."""
+        self.stopped_by: str | None = None
+        """Once the run has stopped early: "stop_criterion" or "callback"."""
+        self.tasks_done: list[str] | None = None
+        """While the tasks after a step are under way, those that it has had. A run that must leave
+        during a validation is saved in that state."""
+        self._clock = time.perf_counter()
+
+    def start(self, position: Any) -> None:
+        self.position = position
+        self._find_reason()
+
+    def start_clock(self) -> None:
+        self._clock = time.perf_counter()
+
+    def begin(self, data: StepData) -> None:
+        self.epoch, self.examples = data.epoch, data.examples
+
+    def advance(self, data: StepData, result: StepResult) -> None:
+        started, self._clock = self._clock, time.perf_counter()
+        self._state.record.add(
+            iterations=result.updated,
+            images=result.images,
+            videos=result.videos,
+            seconds=self._clock - started,
+        )
+        self._state.step += 1
+        self.position, self.ends_epoch = data.position, data.ends_epoch
+        self.updated, self.weight = result.updated, result.weight
+        self.examples_since_start += data.examples
+        self._find_reason()
+
+    def stop(self, by: str) -> None:
+        """End the run early, unless it is over anyway."""
+        if self.reason is None:
+            self.stopped_by = by
+            self._find_reason()
+
+    def _find_reason(self) -> None:
+        if self.max_steps is None:  # a stream's epochs
+            complete = self.epoch + self.ends_epoch >= (self._max_epochs or 0)
+        else:
+            complete = self._state.step >= self.max_steps
+        limit = "max_epochs" if self._max_epochs else "max_steps"
+        self.reason = self.stopped_by or (limit if complete else None)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the run is over, and its last step has had its tasks."""
+        return self.reason is not None and self.tasks_done is None
+
+    def is_due(self, cadence: Cadence) -> bool:
+        step = self._state.step
+        if step == 0 or self.reason is not None:
+            return step > 0
+        return self.ends_epoch if isinstance(cadence, str) else step % cadence == 0
+
+    def begin_tasks(self) -> list[str]:
+        """The tasks that the step has had, for the caller to add to."""
+        self.tasks_done = self.tasks_done or []
+        return self.tasks_done
+
+    def end_tasks(self) -> None:
+        self.tasks_done = None
+
+    @contextmanager
+    def showing_batch(self, examples: int, weight: Scalar) -> Iterator[None]:
+        """For the length of the block, a validation's batch stands in for the step."""
+        of_step, self.examples, self.weight = (self.examples, self.weight), examples, weight
+        try:
+            yield
+        finally:
+            self.examples, self.weight = of_step
+
+    def state_dict(self, stop: StopCriterionConf) -> dict[str, Any]:
+        return {
+            "stop_conf": asdict(stop),
+            "epoch": self.epoch,
+            "ends_epoch": self.ends_epoch,
+            "stopped_by": self.stopped_by,
+            "unfinished": self.tasks_done is not None,
+            "done": self.tasks_done or [],
+        }
+
+    @contextmanager
+    def resuming(
+        self, step: int, saved: Mapping[str, Any], stop: StopCriterionConf
+    ) -> Iterator[None]:
+        """Take up what was saved at `step`. The block sees that step already, but afterwards the
+        state has its own again, as it must if its checkpoint is then refused."""
+        self.epoch, self.ends_epoch = saved["epoch"], saved["ends_epoch"]
+        self.tasks_done = saved["done"] if saved["unfinished"] else None
+        # Changing the criterion is how one asks for more.
+        relaxed = saved["stopped_by"] == "stop_criterion" and saved["stop_conf"] != asdict(stop)
+        self.stopped_by = None if relaxed else saved["stopped_by"]
+        own, self._state.step = self._state.step, step
+        self._find_reason()
+        try:
+            yield
+        finally:
+            self._state.step = own

@@ -1,0 +1,127 @@
+"""Resuming a learning rate and its schedule when the user may have changed either.
+
+A scheduler's saved state overrides how it was built, so loading it would silently undo a change.
+Comparing how it was built then with how it is built now shows what the user means.
+"""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from onward.errors import some, warn
+from onward.torchutil.tree import digest, leaves
+
+# Values that torch derives from the others; they would only clutter a message.
+_DERIVED = ("_last_lr", "base_lrs", "initial_lr")
+
+
+def needs_metric(scheduler: Any) -> bool:
+    return isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+
+
+def hyperparameters_of(optimizer: Any) -> list[dict[str, Any]]:
+    return [
+        {key: copy.deepcopy(value) for key, value in group.items() if not key.startswith("param")}
+        for group in optimizer.param_groups
+    ]
+
+
+class Schedule:
+    """An optimizer's hyperparameters and its scheduler, if it has one, for a run of `length`.
+
+    `fresh` says that they are as the user built them, and have not been trained with.
+    `built` gives the hyperparameters as the user built them, if they may have been changed since.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any,
+        scheduler: Any,
+        length: int | None,
+        *,
+        fresh: bool,
+        built: list[dict[str, Any]] | None = None,
+    ) -> None:
+        self.optimizer, self.scheduler = optimizer, scheduler
+        self._length, self._fresh = length, fresh
+        self._steps = 0
+        self._built: dict[str, Any] = self._settings() | ({"optimizer": built} if built else {})
+
+    def _settings(self) -> dict[str, Any]:
+        absent = self.scheduler is None
+        return {
+            "optimizer": hyperparameters_of(self.optimizer),
+            "kind": None if absent else type(self.scheduler).__name__,
+            "scheduler": {} if absent else copy.deepcopy(self.scheduler.state_dict()),
+        }
+
+    def step(self, *metric: float) -> None:
+        self._steps += 1
+        if self.scheduler is not None:
+            self.scheduler.step(*metric)
+
+    def state_dict(self) -> dict[str, Any]:
+        now = self._settings()
+        return {"built": self._built, "now": now, "steps": self._steps, "length": self._length}
+
+    def load_state_dict(self, saved: Mapping[str, Any], *, in_place: bool = False) -> None:
+        """Call this after the optimizer's own state has been restored. `in_place` says that these
+        very objects stood at the saved step, so that whatever differs was changed by hand."""
+        self._steps = saved["steps"]
+        before, built = saved["now" if in_place else "built"], self._built
+        if not self._fresh:
+            self._built = saved["built"]
+            built = built if in_place else before
+        changes = _differences(before, built)
+        resized = self.scheduler is not None and saved["length"] != self._length
+        # A function's view of the run's length can't be compared, so assume that it changed.
+        opaque = resized and "lr_lambdas" in repr(built["scheduler"])
+        replay = self.scheduler is not None and not needs_metric(self.scheduler)
+        if before["kind"] != built["kind"] or (replay and self._fresh and (changes or opaque)):
+            self._set_hyperparameters(built["optimizer"])
+            self._replay(self._steps if replay else 0)
+        else:
+            self._set_hyperparameters(map(_changed, before["optimizer"], built["optimizer"]))
+            if self.scheduler is not None:
+                changed = _changed(before["scheduler"], built["scheduler"])
+                self.scheduler.load_state_dict({**saved["now"]["scheduler"], **changed})
+        rate = f"The learning rate is now {float(self.optimizer.param_groups[0].get('lr', 0)):.3g}."
+        if changes:
+            warn(f"Applied from here on, as changed since the checkpoint: {some(changes)}. {rate}")
+        elif opaque:
+            warn(f"The run's length changed. Its schedule is applied as it is now defined. {rate}")
+        elif resized:
+            warn(
+                f"The run's length changed from {saved['length']} to {self._length} steps, but its "
+                "schedule did not. That goes on as it was built, and a cosine rises again past "
+                f"its end. Build it with the new length to have that applied. {rate}"
+            )
+
+    def _set_hyperparameters(self, groups: Any) -> None:
+        for group, values in zip(self.optimizer.param_groups, groups, strict=False):
+            group.update(copy.deepcopy(values))
+
+    def _replay(self, steps: int) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*lr_scheduler.step")  # no update has come yet
+            for _ in range(steps):
+                self.scheduler.step()
+
+
+def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in now.items() if k in before and digest(before[k]) != digest(v)}
+
+
+def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    if before["kind"] != now["kind"]:
+        return [f"the scheduler from {before['kind']} to {now['kind']}"]
+    old, new = dict(leaves(before)), dict(leaves(now))
+    found = {path: f"{path} from {old[path]} to {new[path]}" for path in _changed(old, new)}
+    # A key that only one side has, such as a milestone. An optimizer's come with torch's version.
+    lone = sorted(path for path in old.keys() ^ new.keys() if path.startswith("scheduler/"))
+    found |= {path: f"{path} {'added' if path in new else 'removed'}" for path in lone}
+    chosen = [text for path, text in found.items() if not any(word in path for word in _DERIVED)]
+    return chosen or [*found.values()]

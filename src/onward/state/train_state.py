@@ -1,0 +1,99 @@
+"""TrainState: everything that training changes."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from onward.checkpoint import store
+from onward.checkpoint.manifest import MANIFEST, is_data_file, state_file
+from onward.checkpoint.reader import Checkpoint
+from onward.checkpoint.writer import write_checkpoint
+from onward.checks import whole_number
+from onward.distributed import World, is_sharded
+from onward.errors import InputError, warn
+from onward.files import surviving
+from onward.state import sections
+from onward.state.average import WeightAverage
+from onward.state.record import Record
+
+
+class TrainState:
+    """A model with its optimizer, the number of steps completed, and whatever else must be saved.
+
+    `optimizer` and `scheduler` may be dicts with matching keys. `extras` maps names to objects
+    with `state_dict` and `load_state_dict`. `record` counts the training that went into the model.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        step: int = 0,
+        *,
+        scheduler: Any = None,
+        extras: Mapping[str, Any] | None = None,
+        average: WeightAverage | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+        step = whole_number(step, "step", 0, hint=" (a scheduler is passed by name: scheduler=...)")
+        self.model, self.optimizer, self.step = model, optimizer, step
+        self.scheduler, self.average = scheduler, average
+        self.extras = dict(extras or {})
+        self.record = Record(model)
+        sections.check_parts(self)
+
+    def train(self) -> None:
+        self.model.train()
+
+    def eval(self) -> None:
+        self.model.eval()
+
+    def compile_model(self, **options: Any) -> None:
+        """Compile the model in place, with `torch.compile`'s options. Its keys stay the same."""
+        self.model.compile(**options)
+
+    def save_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint folder at `path`, replacing a checkpoint that is there.
+
+        With several ranks, rank 0 writes. If the model is sharded, all ranks must call this.
+        """
+        path = Path(path).absolute()
+        if path.exists() and not _holds_only_a_checkpoint(path):
+            raise InputError(
+                f"{path} holds something other than a checkpoint, so it was left alone."
+            )
+        sharded = any(map(is_sharded, self.model.parameters()))
+        if sharded or World().rank == 0:
+            world = World.on_host() if sharded else World(alone=True)
+            self.record.adopt_buffers()
+            contents = sections.capture(self, world.rank)
+            write_checkpoint(path, contents, world, sections.nonfinite_buffers(self, contents))
+
+    def restore_checkpoint(self, path: str | os.PathLike[str]) -> None:
+        """Restore all of this state from a checkpoint, or from a run folder's newest.
+
+        If `path` doesn't exist, this warns and changes nothing. Call it on every rank.
+        """
+        World.on_host().any(False)  # Rank 0 may still be writing it.
+        if not surviving(Path(path)).exists():
+            warn(f"There is no checkpoint at {path}, so nothing was restored.")
+            return
+        device = next((p.device for p in self.model.parameters()), torch.device("cpu"))
+        checkpoint = Checkpoint(store.locate(Path(path)), device)
+        sections.check_model(self, checkpoint, "Build the model as it was when it was saved.")
+        sections.restore(self, checkpoint, World())
+        sections.restore_schedulers(self, checkpoint)
+
+
+def _holds_only_a_checkpoint(path: Path) -> bool:
+    if not path.is_dir():
+        return False
+    names = {entry.name for entry in path.iterdir()}
+    return not names or (
+        state_file(0, "json") in names and all(map(is_data_file, names - {MANIFEST}))
+    )

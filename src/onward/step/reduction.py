@@ -1,0 +1,151 @@
+"""The second part of a step: adding up the gradients and the tallies of microbatches and ranks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from onward.distributed import World, is_sharded
+from onward.metrics.scalars import Scalar, as_scalar
+from onward.step.tally import Tally
+from onward.torchutil.private import backward
+
+_HOST = torch.device("cpu")
+
+
+class Reduction:
+    """In one process, autograd adds the gradients up by itself.
+
+    With `exclusive`, a backward pass reaches only the parameters that were given to `begin`.
+    Where some are `sharded`, FSDP2's own hooks reduce those in every backward pass.
+    """
+
+    ranks = 1
+
+    def __init__(self, *, exclusive: bool, sharded: bool) -> None:
+        self._exclusive = exclusive
+        self.needs_every_pass = sharded
+        """Whether a microbatch that adds nothing must have its backward pass all the same."""
+        self._inputs: list[Tensor] | None = None
+
+    def begin(self, parameters: Sequence[Tensor]) -> None:
+        for parameter in parameters:
+            parameter.grad = None
+        if self._exclusive:
+            self._inputs = [parameter for parameter in parameters if parameter.requires_grad]
+
+    def accumulate(self, loss: Tensor) -> None:
+        """The backward pass of any microbatch but the last."""
+        backward(loss, self._inputs)
+
+    def finish(self, loss: Tensor | None, tally: Tally) -> None:
+        """The last one, if it has one. Then `.grad` is the ranks' mean, and `tally` their sum."""
+        if loss is not None:
+            backward(loss, self._inputs)
+
+
+class Replicas(Reduction):
+    """DDP averages the gradients of whole parameters, during the last backward pass."""
+
+    def __init__(
+        self, world: World, device: torch.device, *, exclusive: bool, sharded: bool
+    ) -> None:
+        super().__init__(exclusive=exclusive, sharded=sharded)
+        self.ranks, self._host_group, self._device = world.size, world.group, device
+        self._ids: list[int] = []
+        self._ddp: Any = None
+
+    def begin(self, parameters: Sequence[Tensor]) -> None:
+        super().begin(parameters)
+        # A callback may change between steps which of them are trainable.
+        trainable = [parameter for parameter in parameters if parameter.requires_grad]
+        if (ids := [*map(id, trainable)]) == self._ids:
+            return
+        self._ids, self._ddp = ids, None
+        if replicated := [parameter for parameter in trainable if not is_sharded(parameter)]:
+            # Looking for unused parameters also stops DDP from rebuilding its buckets after the
+            # first step, which would change the order of sums between a run and its resume.
+            self._ddp = nn.parallel.DistributedDataParallel(
+                _Holder(replicated),
+                init_sync=False,
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
+            )
+
+    def finish(self, loss: Tensor | None, tally: Tally) -> None:
+        sums, inputs = self._start_sums(tally), self._inputs
+        if self._ddp is not None:
+            self._ddp.module.use_spare()
+            loss = self._ddp(loss)
+            inputs = inputs and [*inputs, self._ddp.module.anchor]
+        if loss is not None:
+            backward(loss, inputs)
+        tally.total, tally.weight, *counts = sums()
+        tally.images, tally.videos = map(int, counts)
+
+    def _start_sums(self, tally: Tally) -> Callable[[], list[Scalar]]:
+        amounts, counts = [tally.total, tally.weight], [tally.images, tally.videos]
+        if self._device == _HOST:
+            return _start_sum([*amounts, *counts], _HOST)
+        # The record needs its counts at once, so they mustn't pass through a GPU.
+        sums = _start_sum(amounts, self._device), _start_sum(counts, _HOST, self._host_group)
+        return lambda: sums[0]() + sums[1]()
+
+
+def reduction_for(
+    parameters: Sequence[Tensor], world: World, device: torch.device, *, exclusive: bool
+) -> Reduction:
+    sharded = any(map(is_sharded, parameters))
+    if world.size == 1:
+        return Reduction(exclusive=exclusive, sharded=sharded)
+    return Replicas(world, device, exclusive=exclusive, sharded=sharded)
+
+
+class _Holder(nn.Module):
+    """Shows DDP one optimizer's parameters. Its forward pass only hands on a finished loss, so
+    the user's module is never wrapped, and a loss may call it in any way, as often as it likes."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        super().__init__()
+        last = parameters[-1]
+        # The anchor comes last, because DDP expects gradients in reverse order.
+        own = nn.Parameter(last.new_zeros(0)), nn.Parameter(last.new_zeros(()))
+        self.held = nn.ParameterList([*parameters, *own])
+
+    @property
+    def anchor(self) -> Any:
+        """DDP starts reducing when a first gradient arrives. This one's always does, even on a
+        rank with no examples."""
+        return self.held[-1]
+
+    def use_spare(self) -> None:
+        """When a last pass uses every parameter, DDP prints advice to turn off its search for
+        unused ones, which users can't follow. So the last pass leaves out an empty parameter. That
+        gets its gradient here, or DDP would wait for the GPU to learn if another rank had one."""
+        spare = self.held[-2]
+        spare.backward(spare.detach())
+
+    def forward(self, loss: Tensor | None) -> Tensor:
+        anchor: Tensor = self.anchor
+        anchor.grad = None
+        return anchor.real * 0 if loss is None else loss + anchor.real * 0
+
+
+def _start_sum(
+    values: Sequence[Scalar], device: torch.device, group: Any = None
+) -> Callable[[], list[Scalar]]:
+    """Begin adding up `values` over the ranks. Calling the result gives the sums."""
+    if device.type == "cpu":
+        packed = torch.tensor([*map(float, values)], dtype=torch.float64, device=device)
+    else:  # Filling needs no copy from the host, which would wait for the device.
+        zero = torch.zeros((), dtype=torch.float64, device=device)
+        packed = torch.stack([zero + value for value in values])
+    pending = dist.all_reduce(packed, group=group, async_op=True)
+
+    def finish() -> list[Scalar]:
+        pending.wait()
+        return [as_scalar(value, "A sum") for value in packed.unbind()]
+
+    return finish

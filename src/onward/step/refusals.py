@@ -1,0 +1,44 @@
+"""Combinations that no step can serve. They are refused before any training."""
+
+from torch import nn
+
+from onward.conf import TrainingConf
+from onward.distributed import World, is_sharded
+from onward.errors import InputError
+from onward.state.schedule import needs_metric
+from onward.state.train_state import TrainState
+from onward.step.objective import uses_float16
+from onward.torchutil.optimizers import by_name, needs_closure, parameters_of
+
+
+def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World) -> None:
+    optimizers = by_name(state.optimizer).values()
+    if any(map(nn.parameter.is_lazy, state.model.parameters())):
+        raise InputError(
+            "The model has lazy modules, whose parameters have no shape yet. Call it on one batch "
+            "after setup(conf), before making the optimizer."
+        )
+    closures = any(map(needs_closure, optimizers))
+    if any(map(needs_metric, by_name(state.scheduler).values())):
+        raise InputError(
+            "A TrainState's scheduler is stepped after each update, with no metric. For a plateau "
+            'scheduler use onward.callbacks.LRSchedulerCallback(make, metric="validation/loss").'
+        )
+    if closures and uses_float16(conf):
+        raise InputError(
+            "An optimizer with a closure, such as L-BFGS, can't skip an evaluation that overflows, "
+            'so it can\'t work with float16. Turn amp off, or set amp_dtype to "bfloat16".'
+        )
+    if any(map(is_sharded, state.model.parameters())):
+        if closures or len(optimizers) > 1:
+            raise InputError(
+                "A model that is sharded with fully_shard trains with one ordinary optimizer. For "
+                "several optimizers or L-BFGS, leave fully_shard out: they work with replicas."
+            )
+        if not any(is_sharded(p) for item in optimizers for p in parameters_of(item)):
+            raise InputError(
+                "Build the optimizer after fully_shard, which replaces the parameters."
+            )
+    embeddings = (m for m in state.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    if world.size > 1 and any(module.sparse for module in embeddings):
+        raise InputError("Sparse gradients don't work on several ranks. Set sparse=False.")

@@ -1,0 +1,135 @@
+"""One step: each objective takes its turn. This knows nothing of the log or the clock."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from onward.checkpoint.stats import RECORD_KEYS
+from onward.conf import TrainingConf
+from onward.data.batching import Microbatch
+from onward.distributed.world import World, broadcast_from_first
+from onward.errors import NonFiniteError, some
+from onward.metrics.scalars import as_scalar
+from onward.state.progress import StepResult
+from onward.state.sections import replicated_modules
+from onward.state.train_state import TrainState
+from onward.step.objective import Objective, may_skip
+from onward.step.tally import Tally, Verdict
+from onward.torchutil.modules import Buffers
+
+
+class Stepper:
+    def __init__(
+        self,
+        state: TrainState,
+        objectives: list[Objective],
+        conf: TrainingConf,
+        world: World,
+        indices_of: Callable[[int], Any],
+    ) -> None:
+        """`indices_of(step)` gives a step's examples for an error message, or None."""
+        self._state, self._objectives, self._conf = state, objectives, conf
+        self._world, self._indices_of = world, indices_of
+        self._buffers = Buffers(replicated_modules(state), ignore=RECORD_KEYS)
+        self._may_skip = may_skip(conf)
+        self._skipped_steps = 0
+        self._rates: list[list[Any]] = [[] for _ in objectives]
+
+    def step(self, microbatches: list[Microbatch], examples: int) -> StepResult:
+        state, result, skipped = self._state, StepResult(), False
+        for turn, objective in enumerate(self._objectives):
+            self._rates[turn] = objective.update.rates()
+            if len(self._objectives) > 1 and _is_frozen(objective):
+                continue
+            buffers = [buffer.clone() for buffer in self._buffers] if self._may_skip else []
+            tally = objective.optimize(state.step, microbatches, examples)
+            if tally.verdict is Verdict.APPLY:
+                result.updated = True
+                # The turns see the same batches, so these count once.
+                result.images = max(result.images, tally.images)
+                result.videos = max(result.videos, tally.videos)
+            elif tally.verdict is not Verdict.EMPTY:
+                self._skip(tally, buffers)
+                skipped = True
+            if tally.verdict is Verdict.APPLY or math.isfinite(tally.total):
+                if tally.norm is not None:
+                    self._add_norm(objective, tally)
+                result.means.append(tally.means)
+            if turn == 0:
+                result.weight = tally.weight
+
+        if self._world.size > 1:
+            # Rank 0's buffers are the ones that are saved, so all go on from those, as in DDP.
+            broadcast_from_first(self._buffers)
+        if result.updated and state.average is not None:
+            state.average.update()
+        self._skipped_steps += skipped
+        return result
+
+    def _skip(self, tally: Tally, buffers: list[Any]) -> None:
+        if tally.verdict is Verdict.NONFINITE and self._conf.on_nonfinite == "stop":
+            raise self._nonfinite(self._state.step, tally)
+        # The forward pass may have put NaN into running statistics.
+        for buffer, before in zip(self._buffers, buffers, strict=True):
+            buffer.copy_(before)
+
+    def _add_norm(self, objective: Objective, tally: Tally) -> None:
+        if self._conf.monitor_grad_clip and self._world.rank == 0:  # once, not once a rank
+            tally.means.add(f"{objective.loss.prefix}grad_norm", as_scalar(tally.norm, "A norm"), 1)
+
+    def raise_if_nonfinite(self) -> None:
+        """Wait for the verdicts that a GPU deferred. Call this before logging or saving."""
+        missed = [objective.check.first_missed() for objective in self._objectives]
+        if steps := [step for step in missed if step is not None]:
+            raise self._nonfinite(min(steps), None)
+
+    def _nonfinite(self, step: int, tally: Tally | None) -> NonFiniteError:
+        what, where, indices = "loss or its gradient", "", self._indices_of(step)
+        if tally is not None:
+            what = "gradient" if math.isfinite(tally.total) else "loss"
+            mine = [(at, size) for at, size, loss in tally.losses if not math.isfinite(loss)]
+            spans = sorted(span for spans in self._world.gather(mine) for span in spans)
+            if spans and indices is not None:
+                indices = [i for offset, size in spans for i in indices[offset : offset + size]]
+        if indices is not None:
+            where = f", on the examples with indices {some(indices, 256)}"
+        return NonFiniteError(
+            f"The {what} is not finite in step {step + 1}{where}. Check the data and the learning "
+            'rate, or set on_nonfinite to "skip" to leave such steps out.'
+        )
+
+    def gauges(self) -> dict[str, float]:
+        """The figures that are logged as they stand, not as means."""
+        gauges: dict[str, float] = {}
+        for objective, rates in zip(self._objectives, self._rates, strict=True):
+            own = {f"lr_{group}" if group else "lr": float(r) for group, r in enumerate(rates)}
+            own |= objective.scale.gauges()
+            gauges |= {objective.loss.prefix + key: value for key, value in own.items()}
+            if self._may_skip:
+                gauges["skipped_steps"] = self._skipped_steps
+        return gauges
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "skipped": self._skipped_steps,
+            "rates": self._rates,
+            "objectives": {
+                objective.loss.name: {
+                    "schedule": objective.update.schedule.state_dict(),
+                    "scale": objective.scale.state_dict(),
+                }
+                for objective in self._objectives
+            },
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any], *, in_place: bool) -> None:
+        self._skipped_steps, self._rates = state["skipped"], state["rates"]
+        for objective in self._objectives:
+            saved = state["objectives"][objective.loss.name]
+            objective.update.schedule.load_state_dict(saved["schedule"], in_place=in_place)
+            if saved["scale"] is not None:
+                objective.scale.load_state_dict(saved["scale"])
+
+
+def _is_frozen(objective: Objective) -> bool:
+    return not any(parameter.requires_grad for parameter in objective.update.parameters())

@@ -1,0 +1,92 @@
+"""The third part of a step: the optimizer's update, and its schedule's."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from onward.state.schedule import Schedule
+from onward.step.tally import Tally, Verdict
+from onward.torchutil import rng
+from onward.torchutil.optimizers import parameters_of
+from onward.torchutil.private import step_of
+
+Evaluate = Callable[[], Tally]
+"""Leaves the step's finished gradient in `.grad`, and says whether it may be applied."""
+
+
+class Update:
+    """One evaluation, and one step of an ordinary optimizer."""
+
+    def __init__(
+        self, schedule: Schedule, seed: int, turn: int, device: torch.device, ranks: int
+    ) -> None:
+        self.schedule, self._optimizer = schedule, schedule.optimizer
+        self._seed, self._turn, self._device = seed, turn, device
+        self._step_optimizer = step_of(self._optimizer)
+        own_kind = not type(self._optimizer).__module__.startswith("torch.optim.")
+        self._may_draw = own_kind or ranks > 1  # torch's draw nothing, but their hooks might
+
+    def parameters(self) -> list[torch.Tensor]:
+        return parameters_of(self._optimizer)
+
+    def rates(self) -> list[Any]:
+        # A scheduler changes a rate that is a tensor in place; adding 0 copies it.
+        return [g["lr"] + 0 for g in self._optimizer.param_groups if g.get("lr") is not None]
+
+    def apply(self, step: int, evaluate: Evaluate) -> Tally:
+        tally = evaluate()
+        if tally.verdict is Verdict.APPLY:
+            if self._may_draw:
+                self._seed_optimizer(step)
+            self._step_optimizer()
+            self.schedule.step()
+        return tally
+
+    def _seed_optimizer(self, step: int) -> None:
+        # An optimizer that draws noise must draw the same on every replica.
+        rng.seed_torch(rng.derive(self._seed, rng.Purpose.UPDATE, step, self._turn), self._device)
+
+
+class _Rejected(Exception):
+    """Leaves an optimizer's step from inside its closure."""
+
+
+class ClosureUpdate(Update):
+    """For an optimizer that evaluates as often as it likes, such as L-BFGS. The figures are those
+    of the first evaluation, as for any other optimizer."""
+
+    def apply(self, step: int, evaluate: Evaluate) -> Tally:
+        tallies: list[Tally] = []
+
+        def closure() -> torch.Tensor:
+            with torch.enable_grad():
+                tally = evaluate()
+            tallies.append(tally)
+            if tally.verdict is not Verdict.APPLY:
+                raise _Rejected
+            self._seed_optimizer(step)
+            return torch.tensor(tally.total / tally.weight, dtype=torch.float64)
+
+        try:
+            self._seed_optimizer(step)
+            self._optimizer.step(closure)
+        except _Rejected:
+            return tallies[-1]
+        self.schedule.step()
+        return tallies[0]
+
+
+class UndoableClosureUpdate(ClosureUpdate):
+    """For a run that skips bad steps: a later evaluation may fail after the parameters moved."""
+
+    def apply(self, step: int, evaluate: Evaluate) -> Tally:
+        kept = [(parameter, parameter.detach().clone()) for parameter in self.parameters()]
+        optimizer_state = copy.deepcopy(self._optimizer.state_dict())
+        tally = super().apply(step, evaluate)
+        if tally.verdict is not Verdict.APPLY:
+            for parameter, before in kept:
+                parameter.detach().copy_(before)
+            self._optimizer.load_state_dict(optimizer_state)
+        return tally

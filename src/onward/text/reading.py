@@ -1,0 +1,33 @@
+"""From bytes to text."""
+
+import codecs
+from pathlib import Path
+
+from onward.errors import InputError
+
+# UTF-32's mark begins with UTF-16's, so it has to be tried first.
+_MARKS = (
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+)
+
+
+def decode_text(data: bytes, name: object) -> str:
+    """UTF-8, or whatever a byte-order mark announces, with every line ending as "\\n"."""
+    encoding = next((kind for marks, kind in _MARKS if data.startswith(marks)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{name}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, *, max_bytes: int) -> str:
+    """The file as `decode_text` reads it. Any problem is an InputError that names the file."""
+    try:
+        if (size := path.stat().st_size) > max_bytes:
+            raise InputError(f"{path} has {size:,} bytes; the limit is {max_bytes:,}.")
+        return decode_text(path.read_bytes(), path)
+    except OSError as error:
+        raise InputError(f"Could not read {path}: {error.strerror}.") from None

@@ -1,0 +1,1 @@
+"""Helpers for torch's own objects. They know nothing of runs."""

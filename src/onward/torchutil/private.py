@@ -1,0 +1,267 @@
+"""Every use of torch's private API, each with its reason and the public way to do the same.
+
+Private names change without notice, so a torch newer than `NEWEST_TESTED` gets the public way,
+which is slower and gives the same bits. To admit a new torch, raise that version and run
+tests/torchutil/test_private.py on it.
+"""
+
+import inspect
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, ParamSpec, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+NEWEST_TESTED = (2, 13)
+_IS_TESTED = tuple(map(int, torch.__version__.split(".")[:2])) <= NEWEST_TESTED
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+def _instead_of(public: Callable[_P, _R]) -> Callable[[Callable[_P, _R]], Callable[_P, _R]]:
+    return lambda private: private if _IS_TESTED else public
+
+
+def _public_backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
+    loss.backward(inputs=inputs)
+
+
+@_instead_of(_public_backward)
+def backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
+    """`loss.backward(inputs=inputs)`. Checking its arguments takes a fifteenth of a small model's
+    step, so a plain scalar goes straight to the engine, as it would in the end."""
+    if inputs is not None or torch.overrides.has_torch_function_unary(loss):
+        loss.backward(inputs=inputs)
+    else:
+        seed = (torch.ones_like(loss),)
+        torch.autograd.graph._engine_run_backward(
+            (loss,), seed, False, False, (), allow_unreachable=True, accumulate_grad=True
+        )
+
+
+def _public_step_of(optimizer: Any) -> Callable[[], object]:
+    return lambda: optimizer.step()  # Looked up each time, since someone may patch it later.
+
+
+@_instead_of(_public_step_of)
+def step_of(optimizer: Any) -> Callable[[], object]:
+    """A function that calls `optimizer.step()`.
+
+    torch wraps that method to run hooks and to label it for the profiler, and on a small model the
+    label costs a tenth of the whole step. So while there are no hooks and no profiler, this goes
+    past that wrapper, and past the one that turns gradients off and keeps torch.compile out.
+    Whatever else anyone has put around the method is left in place.
+    """
+    method, patch = type(optimizer).step, vars(optimizer).get("step")
+    # A scheduler's patch only notes that the method was called.
+    harmless = patch is None or (_defined_in(patch, "LRScheduler.") and patch.__wrapped__ is method)
+    known = _defined_in(method, "Optimizer.profile_hook_step.")
+    # A wrapper such as Lookahead may never have called torch's constructor.
+    if not (harmless and known and hasattr(optimizer, "_optimizer_step_pre_hooks")):
+        return _public_step_of(optimizer)
+    home = sys.modules[torch.optim.Optimizer.__module__]
+    hooks = (
+        optimizer._optimizer_step_pre_hooks,
+        getattr(optimizer, "_optimizer_step_post_hooks", True),
+        home._global_optimizer_pre_hooks,
+        home._global_optimizer_post_hooks,
+    )
+    inner = method.__wrapped__
+    differentiable = optimizer.defaults.get("differentiable", True)
+    if not differentiable and _defined_in(inner, "_use_grad_for_differentiable."):
+        inner = partial(_without_gradients, inner.__wrapped__)
+
+    def step() -> None:
+        profiled = torch.autograd.profiler._is_profiler_enabled
+        if any(hooks) or profiled or optimizer.__dict__.get("step") is not patch:
+            optimizer.step()
+        else:
+            optimizer._opt_called = True
+            inner(optimizer)
+
+    return step
+
+
+def _without_gradients(step: Any, optimizer: Any) -> None:
+    before = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)
+    try:
+        step(optimizer)
+    finally:
+        torch._C._set_grad_enabled(before)
+
+
+def _defined_in(function: Any, scope: str) -> bool:
+    return inspect.isfunction(function) and function.__code__.co_qualname.startswith(scope)
+
+
+def _public_all_finite(tensors: Sequence[Tensor]) -> bool:
+    dense = (tensor.coalesce().values() if tensor.is_sparse else tensor for tensor in tensors)
+    return all(tensor.isfinite().all() for tensor in dense)
+
+
+def _public_finite_check() -> Callable[[Sequence[Tensor]], bool]:
+    return _public_all_finite
+
+
+@_instead_of(_public_finite_check)
+def finite_check() -> Callable[[Sequence[Tensor]], bool]:
+    """A function that tells whether tensors on the CPU are all finite. With the kernel of torch's
+    GradScaler, that takes about a tenth of the time of their norm."""
+    found = torch.zeros(1, dtype=torch.float32, device="cpu")
+    one = torch.ones(1, dtype=torch.float32, device="cpu")
+
+    def all_finite(tensors: Sequence[Tensor]) -> bool:
+        # One fused call wins on small tensors. It also writes them, so a sum wins on large ones.
+        small = []
+        for tensor in tensors:
+            if tensor.numel() <= 2**14:
+                small.append(tensor)
+            elif not math.isfinite(abs(tensor.sum().item())):
+                return _public_all_finite(tensors)  # The sum alone may have overflowed.
+        try:
+            torch._amp_foreach_non_finite_check_and_unscale_(small, found, one)
+        except RuntimeError:  # It takes dense real tensors on the CPU only.
+            return _public_all_finite(small)
+        if found.item():
+            found.zero_()
+            return False
+        return True
+
+    return all_finite
+
+
+def _public_multiply_each(tensors: list[Tensor], factor: Any) -> None:
+    for tensor in tensors:
+        # On a CPU, the private way first rounds a plain number to a 16-bit tensor's precision.
+        rounds = tensor.is_cpu and tensor.element_size() == 2 and not torch.is_tensor(factor)
+        tensor.mul_(torch.tensor(factor, dtype=tensor.dtype, device="cpu") if rounds else factor)
+
+
+@_instead_of(_public_multiply_each)
+def multiply_each(tensors: list[Tensor], factor: Any) -> None:
+    """In place. On a GPU this is one kernel, where a loop starts one for each tensor."""
+    torch._foreach_mul_([t._values() if t.is_sparse else t for t in tensors], factor)
+
+
+def _public_lerp_each(tensors: list[Tensor], ends: list[Tensor], fraction: float) -> None:
+    for tensor, end in zip(tensors, ends, strict=True):
+        tensor.lerp_(end, fraction)
+
+
+@_instead_of(_public_lerp_each)
+def lerp_each(tensors: list[Tensor], ends: list[Tensor], fraction: float) -> None:
+    """In place. On a GPU this is one kernel, where a loop starts one for each tensor."""
+    torch._foreach_lerp_(tensors, ends, fraction)
+
+
+def _public_broadcast(tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        # As bytes, because a backend takes neither every layout nor every dtype.
+        data = tensor.flatten().contiguous().view(torch.uint8)
+        dist.broadcast(data, 0)
+        tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
+
+
+@_instead_of(_public_broadcast)
+def broadcast(tensors: list[Tensor]) -> None:
+    """Overwrite each tensor with rank 0's. Like DDP, this packs them into few messages."""
+    dist._broadcast_coalesced(dist.group.WORLD, tensors, 2**27, 0)  # type: ignore[arg-type,attr-defined,unused-ignore]
+
+
+def _public_sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor, bool]:
+    summed = tensor.coalesce()
+    return summed.indices(), summed.values(), True
+
+
+@_instead_of(_public_sparse_parts)
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor, bool]:
+    """A sparse tensor's indices and values, and whether it is coalesced. The public way must add
+    up repeated indices first. That keeps its value, but may change how later sums round."""
+    return tensor._indices(), tensor._values(), tensor.is_coalesced()
+
+
+def _public_shard_corner(sharded: Any) -> list[int]:
+    corner, sizes, mesh = [0] * sharded.dim(), [*sharded.shape], sharded.device_mesh
+    places = zip(sharded.placements, mesh.get_coordinate(), mesh.shape, strict=True)
+    for placement, index, ranks in places:
+        if placement.is_shard():  # It is cut as by torch.chunk.
+            dim = placement.dim
+            each = -(-sizes[dim] // ranks)
+            start = min(index * each, sizes[dim])
+            corner[dim], sizes[dim] = corner[dim] + start, min(each, sizes[dim] - start)
+    return corner
+
+
+@_instead_of(_public_shard_corner)
+def shard_corner(sharded: Any) -> list[int]:
+    """Where this rank's part of a DTensor begins. This is how torch.distributed.checkpoint asks,
+    so it holds for every placement that torch has."""
+    (chunk,) = sharded.__create_chunk_list__()
+    return list(chunk.offsets)
+
+
+def _public_end_workers(loading: list[Any], workers: Iterable[Any]) -> None:
+    loading.clear()  # With its last reference gone, the iterator asks its workers to end.
+    for worker in workers:  # They ignore the SIGTERM that it sends to a slow one.
+        worker.kill()
+
+
+@_instead_of(_public_end_workers)
+def end_workers(loading: list[Any], workers: Iterable[Any]) -> None:
+    """Kill the `workers` of the DataLoader's iterator that `loading` holds. An orderly end waits
+    for batches that nobody wants, and for ever on a lock that a dead worker holds."""
+    batches = loading.pop()
+    if batches._worker_pids_set:  # Or torch would report their deaths as an error.
+        torch._C._remove_worker_pids(id(batches))
+        batches._worker_pids_set = False
+    if pinning := getattr(batches, "_pin_memory_thread", None):
+        # It must end first, or it would wait forever on half a message.
+        batches._pin_memory_thread_done_event.set()
+        batches._worker_result_queue.put((None, None))
+        pinning.join()
+    for worker in batches._workers:
+        worker.kill()
+    batches._workers_done_event = threading.Event()
+    batches._shutdown_workers()
+
+
+def _public_sizes_its_own_buffers(module: nn.Module) -> bool:
+    return True  # A buffer that doesn't fit is then found a little later, by loading it.
+
+
+@_instead_of(_public_sizes_its_own_buffers)
+def sizes_its_own_buffers(module: nn.Module) -> bool:
+    """Whether `module` loads its state in its own way, as torch's quantizers do."""
+    return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
+
+
+# The rest has no public way, so it serves every torch. Where torch drops a name, nothing fails.
+
+
+def is_compiled_in_place(module: nn.Module) -> bool:
+    """Whether `module.compile()` was called. It only serves to make an error clearer."""
+    return getattr(module, "_compiled_call_impl", None) is not None
+
+
+class FixedDtypes(nn.Module):
+    """A module some of whose buffers follow it to a device, but not to a dtype. A parent's `to()`,
+    `half()` and the like reach a child through `_apply` alone."""
+
+    def _fixed_buffers(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = {name: getattr(self, name) for name in self._fixed_buffers()}
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        for name, old in before.items():
+            device = getattr(self, name).device
+            new = torch.zeros_like(old, device=device) if old.is_meta else old.to(device)
+            setattr(self, name, new)
+        return self

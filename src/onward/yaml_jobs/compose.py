@@ -1,0 +1,231 @@
+"""From a recipe's name or a YAML file, and overrides, to a checked config."""
+
+import difflib
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import hydra
+import yaml
+from hydra.core.config_store import ConfigStore
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from onward import recipes
+from onward.conf import as_stop_conf, as_training_conf, register_training_configs
+from onward.errors import InputError, suggest
+from onward.runfolder.folder import RunFolder
+from onward.text import read_text
+from onward.yaml_jobs.overrides import for_hydra, whole_if_possible
+from onward.yaml_jobs.yamlfile import MAX_YAML_BYTES, read_yaml
+
+__all__ = ["MAX_YAML_BYTES", "PARTS", "as_text", "compose"]
+
+PARTS = ("model", "optimizer", "scheduler", "loss", "data", "validation", "ema_decay")
+"""The sections of a job that has no `build` function."""
+_EVERY_JOB: dict[str, Any] = {
+    "run_dir": None,
+    "init_from": None,
+    "build": None,
+    "code_dir": None,
+    "compile": False,
+    "shard": False,
+    "callbacks": None,  # A list here would keep a file from making it a mapping.
+    "loggers": None,
+}
+_GROUPS = {"training": "default_training", "stop_criterion": "default_stop_criterion"}
+
+
+def compose(recipe: str, overrides: Sequence[str] = ()) -> DictConfig:
+    """The config of a bundled recipe, a YAML file, or a run folder or its `config.yaml`."""
+    path = _locate(recipe)
+    job = read_yaml(path)
+    base = {**_EVERY_JOB, "run_dir": as_text(f"runs/{path.stem}")}
+    if recipe not in recipes.bundled():
+        base["code_dir"] = as_text(str(path.parent))
+    if path.name == "config.yaml" and RunFolder(path.parent).exists():
+        _adopt_run(job, path)
+    try:
+        whole = _prepare(path, job, ())
+        if not whole.get("build"):
+            base |= dict.fromkeys(PARTS)
+        config = _compose(path, base, job, whole, overrides)
+        OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
+        _check_sections(config, [*base, *_GROUPS], [str(whole), *overrides])
+        _check_common_keys(config)
+        as_training_conf(config.training)
+        as_stop_conf(config.stop_criterion)
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+        raise InputError(f"{path.name}: {_explain(error)}") from None
+    except RecursionError:
+        raise InputError(f"{path.name} is nested too deeply.") from None
+    return config
+
+
+def as_text(value: Any) -> Any:
+    """`value` with each `${` escaped, so that reading it as a config gives it back."""
+    if isinstance(value, Mapping):
+        return {key: as_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(as_text, value)]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+
+def _locate(recipe: str) -> Path:
+    bundled = recipes.bundled()
+    path = bundled.get(recipe, Path(recipe).expanduser()).absolute()
+    if path.suffix == ".py":
+        raise InputError(f"{recipe} is no YAML job. A script runs by itself: python {recipe}")
+    if path.is_dir() and RunFolder(path).exists():
+        return RunFolder(path).config
+    if not path.exists() and not path.suffix:
+        raise InputError(
+            f"There is no recipe {recipe!r}, nor such a file. {suggest(recipe, bundled)}"
+        )
+    return path
+
+
+def _adopt_run(job: dict[str, Any], path: Path) -> None:
+    """A saved config stands for its own run, wherever that is now and wherever we are."""
+    if "code_dir" not in job:
+        raise InputError(
+            f"A Python script made the run in {path.parent}, so its config doesn't say how to "
+            "build the model. Run that script again to resume it."
+        )
+    job["run_dir"] = as_text(str(path.parent))
+    if isinstance(training := job.get("training"), dict):
+        for key in [key for key in training if re.fullmatch(r"rec_(?!results).*_freq", str(key))]:
+            if training[key] == training.get("rec_results_freq"):
+                del training[key]  # It was saved as a number, but it follows.
+
+
+def _prepare(path: Path, job: dict[str, Any], including: tuple[Path, ...]) -> dict[str, Any]:
+    """Make `job` ready for Hydra, along with the files beside it that its `defaults` name.
+
+    Returns them all laid over each other, to tell what kind of job it is before Hydra is asked.
+    """
+    if path in including:
+        raise InputError(f"{path} includes itself through `defaults:`.")
+    own = job.pop("defaults", None) or []
+    if not isinstance(own, list) or not all(isinstance(entry, str | dict) for entry in own):
+        raise InputError(f"{path}: `defaults:` must be a list such as [base], not {own!r}.")
+    for group in _GROUPS:
+        if (section := job.pop(group, None)) is not None:
+            if not isinstance(section, dict):
+                raise InputError(f"{path}: `{group}:` must hold keys and values, not {section!r}.")
+            job[group] = _with_whole_numbers(section)
+    whole: dict[str, Any] = {}
+    chosen = [entry for entry in own if isinstance(entry, dict)]
+    for index, entry in enumerate(own):
+        file = path.parent / f"{str(entry).removesuffix('.yaml')}.yaml"
+        if file.parent == path.parent and file.is_file() and not _names_its_package(file):
+            included = read_yaml(file)
+            layer = _prepare(file, included, (*including, path))
+            whole, chosen = _overlaid(whole, layer), chosen + layer["defaults"]
+            own[index] = f"onward_included_{file.stem}"
+            ConfigStore.instance().store(own[index], included)
+    job["defaults"] = own if "_self_" in own else [*own, "_self_"]
+    return {**_overlaid(whole, job), "defaults": chosen}
+
+
+def _names_its_package(file: Path) -> bool:
+    """Only Hydra's own reader heeds that comment."""
+    return "@package" in read_text(file, max_bytes=MAX_YAML_BYTES)
+
+
+def _overlaid(below: Any, above: Any) -> Any:
+    if not (isinstance(below, dict) and isinstance(above, dict)):
+        return above
+    return below | {key: _overlaid(below.get(key), value) for key, value in above.items()}
+
+
+def _compose(
+    path: Path,
+    base: dict[str, Any],
+    job: dict[str, Any],
+    whole: dict[str, Any],
+    overrides: Sequence[str],
+) -> DictConfig:
+    chosen = {group for entry in whole["defaults"] for group in entry}
+    groups = {group: name for group, name in _GROUPS.items() if group not in chosen}
+    if "training" in groups and "test_function" in whole.get("training", {}):
+        groups["training"] = "variational_training"
+    defaults = ["onward_base", *({group: name} for group, name in groups.items()), *job["defaults"]]
+
+    register_training_configs()
+    ConfigStore.instance().store("onward_base", base)
+    ConfigStore.instance().store("onward_job", job | {"defaults": defaults})
+    # The compose API, unlike @hydra.main, makes no output folder for each rank.
+    with hydra.initialize_config_dir(str(path.parent), version_base="1.3"):
+        try:
+            return hydra.compose("onward_job", for_hydra(overrides, whole, _GROUPS))
+        except HydraException as error:
+            if unknown := re.search(r"Could not override '([^']+)'\.\nTo append", str(error)):
+                key, known = unknown[1], _keys(hydra.compose("onward_job"))
+                own_key = key.partition(".")[0] not in _GROUPS
+                hint = f" To add a key of your own, write +{key}=..." if own_key else ""
+                raise InputError(
+                    f"The config has no key {key!r}. {suggest(key, known)}{hint}"
+                ) from None
+            raise
+
+
+def _with_whole_numbers(section: Any) -> Any:
+    """The schema turns them back into floats where it wants those, but not the other way."""
+    if isinstance(section, dict):
+        return {key: _with_whole_numbers(value) for key, value in section.items()}
+    return whole_if_possible(section)
+
+
+def _keys(config: Any, prefix: str = "") -> list[str]:
+    keys = []
+    for key, value in config.items_ex(resolve=False):
+        keys.append(f"{prefix}{key}")
+        keys += _keys(value, f"{prefix}{key}.") if isinstance(value, DictConfig) else []
+    return keys
+
+
+def _check_sections(config: DictConfig, known: list[str], texts: list[str]) -> None:
+    for key in map(str, config):
+        # A section of the user's own is fine if something refers to it. A build function may read
+        # any section, so with one, only what looks like a slip of the pen is refused.
+        used = key in known or any("${" + key in text for text in texts)
+        if not used and (
+            config.build is None or difflib.get_close_matches(key, known, cutoff=0.85)
+        ):
+            raise InputError(f"The config has an unknown section {key!r}. {suggest(key, known)}")
+    for key in ("model", "optimizer", "loss", "data") if config.build is None else ():
+        if config.get(key) is None:
+            raise InputError(f"The job has no `{key}:`. Name one with `_target_: module.name`.")
+
+
+def _check_common_keys(config: DictConfig) -> None:
+    for key in _EVERY_JOB:
+        if key not in config:
+            raise InputError(f"{key} can't be removed from a job. Give it another value instead.")
+    for key in ("compile", "shard"):
+        if not isinstance(config[key], bool):
+            raise InputError(f"{key} must be true or false, not {config[key]!r}.")
+    for key in ("run_dir", "init_from", "code_dir"):
+        if type(config[key]) is int:
+            config[key] = str(config[key])
+        if not isinstance(config[key], str | None) or config[key] == "":
+            raise InputError(f"{key} must be a path or null, not {config[key]!r}.")
+
+
+def _explain(error: BaseException) -> str:
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OmegaConfBaseException):
+        cause = cause.__cause__ or cause.__context__
+    if cause is None:
+        return str(error).split("\nConfig search path")[0].strip()
+    key, first_line = cause.full_key or "", str(cause).splitlines()[0]
+    if re.match(r"Key '.*' not in '", first_line):
+        known = getattr(cause.object_type, "__dataclass_fields__", {})
+        names = [name for name in known if not name.startswith("_")]
+        return f"there is no key {key!r}. {suggest(str(cause.key), names)}"
+    if first_line.startswith("Missing mandatory value"):
+        return f"{key} needs a value. Give it one in the file, or add {key}=... to the command."
+    return f"{key}: {first_line}" if key else first_line

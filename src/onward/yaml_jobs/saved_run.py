@@ -1,0 +1,107 @@
+"""From a run folder back to its Job with the saved weights, and to that Job's scores."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from onward.callbacks import PerformanceCallback
+from onward.checkpoint.reader import Checkpoint
+from onward.checkpoint.store import locate
+from onward.data.order import Order
+from onward.data.spec import Data, as_data
+from onward.errors import CheckpointError, InputError, warn
+from onward.job import Job
+from onward.runfolder.folder import RunFolder
+from onward.text import read_text
+from onward.weights import load_weights
+from onward.yaml_jobs.build import build_job, make_trainer
+from onward.yaml_jobs.compose import MAX_YAML_BYTES, compose
+
+_TIMED = "performance/inference/"
+_TIMING_SECONDS = 20
+_FEWEST_BATCHES, _MOST_BATCHES = 10, 100
+
+
+def load_run(
+    run: Path, weights: str = "newest", overrides: Sequence[str] = ()
+) -> tuple[Job, DictConfig]:
+    """Build the job of a run folder, or of one of its checkpoints, and load its weights.
+
+    The config that comes back has no `run_dir` and no loggers, so nothing made from it writes.
+    """
+    if weights not in ("newest", "best", "average"):
+        raise InputError(f'weights must be "newest", "best" or "average", not {weights!r}.')
+    run = run.expanduser().resolve()
+    folder = RunFolder(run.parent.parent if run.parent.name == "checkpoints" else run)
+    if not folder.config.is_file():
+        problem = "is no run folder: it has no config.yaml" if run.exists() else "doesn't exist"
+        raise CheckpointError(f"{run} {problem}. Give the run_dir of an `onward train`.")
+    # `onward train` always records this key, even when it is empty.
+    if not re.search(r"^code_dir:", read_text(folder.config, max_bytes=MAX_YAML_BYTES), re.M):
+        raise InputError(
+            f"A Python script made the run in {folder.path}, so its config doesn't say how to "
+            "build the model. In that script, call onward.weights.load_weights(model, run_dir), "
+            "and then Trainer.validate() or the model itself."
+        )
+    config = compose(str(folder.config), overrides)
+    config.run_dir = config.init_from = None
+    config.loggers = []
+    if not folder.store.checkpoints():
+        locate(run)  # This says so, before the data is loaded for nothing.
+    job = build_job(config)
+    # Only now, since a live run may prune a checkpoint while the data loads.
+    state, checkpoint = job.state, locate(run, best=weights == "best")
+    if state.extras:  # The loss may use them. Otherwise the optimizer's state can stay on disk.
+        state.restore_checkpoint(checkpoint)
+    load_weights(state.model, checkpoint, "average" if weights == "average" else "newest")
+    state.step = Checkpoint(checkpoint).manifest.step
+    if state.average is not None and state.average.validate and weights != "average":
+        warn("This run's log scores its averaged weights. To use those, add --weights average.")
+    state.average = None  # Validation would put it in place of the weights that were asked for.
+    return job, config
+
+
+def score(
+    job: Job, config: DictConfig, *, warmup: int, batches: int | None
+) -> tuple[dict[str, float], int]:
+    """Validation's figures and the timings of a second pass, and how many batches that timed.
+
+    The passes are apart because scores need every example once, and timings enough batches.
+    """
+    if job.validation is None:
+        raise InputError(
+            "This run has no validation data to score. To a YAML job you can add some now: "
+            "'validation={_target_: module.name}'"
+        )
+    data = as_data(job.validation)
+    if isinstance(data.dataset, Iterator):
+        data = replace(data, dataset=list(data.dataset), shuffle=False, per_rank=None)
+    watched = replace(job, callbacks=[*job.callbacks, PerformanceCallback("inference", warmup=0)])
+    scores = make_trainer(watched, config).validate(data)
+    if batches is None:
+        affordable = int(1000 * _TIMING_SECONDS / scores[f"{_TIMED}latency_p50_ms"])
+        batches = min(max(affordable, _FEWEST_BATCHES), _MOST_BATCHES)
+
+    # Without the job's callbacks, whose work is not inference.
+    unit = None if job.generate is None else "tokens"
+    timed = replace(job, callbacks=[PerformanceCallback("inference", warmup=warmup, unit=unit)])
+    timings = make_trainer(timed, config).validate(_repeated(data, config, warmup + batches))
+    figures = {key: value for key, value in scores.items() if not key.startswith(_TIMED)}
+    return figures | {k: v for k, v in timings.items() if k.startswith(_TIMED)}, batches
+
+
+def _repeated(data: Data, config: DictConfig, batches: int) -> Data:
+    """Validation's first batches, over again if there are too few. A short last one is left out
+    unless it is the only one."""
+    size = data.batch_size or config.training.batch_size
+    if data.is_stream:
+        data = replace(data, dataset=list(islice(data.dataset, batches * size)), per_rank=None)
+    order = Order(data, config.training.seed, shuffle=bool(data.shuffle))
+    size = min(size, order.length)
+    indices = order.indices(0, 0, min(order.length // size, batches) * size).tolist()
+    repeated = [*islice(cycle(indices), batches * size)]
+    return replace(data, order=repeated, shuffle=None, batch_size=size)

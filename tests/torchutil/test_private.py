@@ -1,0 +1,169 @@
+"""Each use of torch's private API is taken on a tested torch, is left out on a newer one, and gives
+the public way's bits."""
+
+import copy
+import importlib.util
+import re
+import sys
+from functools import partial
+from unittest import mock
+
+import pytest
+import ranks
+import support
+import torch
+import torch.distributed as dist
+import toy
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from onward import TrainingConf, setup
+from onward.torchutil import private
+
+
+@pytest.fixture(scope="module")
+def public():
+    """The module as it loads under a torch from the future."""
+    spec = importlib.util.find_spec(private.__name__)
+    module = importlib.util.module_from_spec(spec)
+    with mock.patch.object(torch, "__version__", "2.99.0"):
+        spec.loader.exec_module(module)
+    return module
+
+
+def spy(owner, name):
+    return mock.patch.object(owner, name, autospec=False, wraps=getattr(owner, name))
+
+
+def both_ways(public, owner, name, use):
+    """`use(module)` on each way, and how often each called `owner.name`."""
+    results, calls = [], []
+    for module in (private, public):
+        torch.manual_seed(0)
+        with spy(owner, name) as called:
+            results.append(use(module))
+        calls.append(called.call_count)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+    return calls
+
+
+def test_no_other_module_names_a_private_part_of_torch():
+    pattern = re.compile(r"\b(torch|dist|nn)(\.\w+)*\._[A-Za-z]")
+    sources = (support.ROOT / "src").rglob("*.py")
+    assert [path.name for path in sources if pattern.search(path.read_text())] == ["private.py"]
+
+
+def test_backward_goes_past_the_argument_checks(public):
+    def gradients(module):
+        model = toy.net()
+        module.backward(model(torch.randn(3, 4)).sum(), None)
+        return [parameter.grad for parameter in model.parameters()]
+
+    assert both_ways(public, torch.autograd, "backward", gradients) == [0, 1]
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, partial(torch.optim.AdamW, fused=True)])
+def test_the_optimizers_step_goes_past_the_profilers_label(public, kind, scheduled):
+    def parameters(module):
+        model = toy.net()
+        optimizer = kind(model.parameters())
+        if scheduled:
+            torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        model(torch.randn(3, 4)).sum().backward()
+        module.step_of(optimizer)()
+        return model.state_dict()
+
+    assert both_ways(public, torch.autograd.profiler, "record_function", parameters) == [0, 1]
+
+
+def test_the_check_of_finiteness_is_fused(public):
+    def verdicts(module):
+        check, huge = module.finite_check(), torch.full((2**15,), 3e38)
+        kinds = [torch.ones(3), huge, torch.ones(2).to_sparse(), torch.ones(2, dtype=torch.cfloat)]
+        found = [
+            check([torch.ones(1), kind * factor]) for kind in kinds for factor in (torch.inf, 1)
+        ]
+        assert found == [False, True] * 4
+        return found
+
+    fused, plain = both_ways(public, torch, "_amp_foreach_non_finite_check_and_unscale_", verdicts)
+    assert fused > 0 == plain
+
+
+@pytest.mark.parametrize("factor", [0.3, torch.tensor(0.3)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+def test_many_tensors_are_multiplied_at_once(public, factor, dtype):
+    def products(module):
+        tensors = [torch.randn(100, dtype=dtype), torch.randn(3, 2).to_sparse()]
+        module.multiply_each(tensors, factor)
+        return [tensor.to_dense() for tensor in tensors]
+
+    assert both_ways(public, torch, "_foreach_mul_", products) == [1, 0]
+
+
+def test_many_tensors_are_averaged_at_once(public):
+    def means(module):
+        tensors = [torch.randn(100), torch.randn(3).double()]
+        module.lerp_each(tensors, [*map(torch.randn_like, tensors)], 0.001)
+        return tensors
+
+    assert both_ways(public, torch, "_foreach_lerp_", means) == [1, 0]
+
+
+def test_repeated_sparse_indices_are_kept_apart(public):
+    tensor = torch.sparse_coo_tensor([[1, 1]], [0.1, 0.2], (3,), check_invariants=True)
+    for module, entries in ((private, 2), (public, 1)):
+        indices, values, _ = module.sparse_parts(tensor)
+        rebuilt = torch.sparse_coo_tensor(indices, values, (3,), check_invariants=True)
+        assert len(values) == entries and torch.equal(rebuilt.to_dense(), tensor.to_dense())
+
+
+def test_a_quantizer_is_known_to_size_its_own_buffers(public):
+    modules = [nn.Linear(1, 1), torch.ao.quantization.PerChannelMinMaxObserver()]
+    assert [*map(private.sizes_its_own_buffers, modules)] == [False, True]
+    assert all(map(public.sizes_its_own_buffers, modules))
+
+
+def test_a_module_that_is_compiled_in_place_is_known():
+    compiled = copy.deepcopy(plain := nn.Identity())
+    compiled.compile()
+    assert private.is_compiled_in_place(compiled) and not private.is_compiled_in_place(plain)
+
+
+def test_broadcasts_and_the_corners_of_shards(public):
+    def main(rank):
+        def received(module):
+            tensors = [torch.rand(2, 3).T + rank, torch.tensor(rank == 0), torch.ones(0)]
+            module.broadcast(tensors)
+            assert tensors[0].max() < 1 and tensors[1]
+            return tensors
+
+        setup(TrainingConf(device="cpu"))
+        mesh = init_device_mesh("cpu", (2, 2))
+        for placements in ([Shard(0), Shard(0)], [Replicate(), Shard(1)], [Shard(1), Shard(0)]):
+            sharded = distribute_tensor(torch.ones(7, 5), mesh, placements)
+            assert private.shard_corner(sharded) == public.shard_corner(sharded)
+        return both_ways(public, dist, "broadcast", received)
+
+    assert ranks.results(4, main) == [[0, 3]] * 4
+
+
+NEWER_TORCH = """
+import multiprocessing, sys, torch, torch._dynamo
+torch.__version__ = "2.99.0"
+import toy
+from onward.torchutil import private
+assert private.end_workers.__name__ == "_public_end_workers"
+toy.job(sys.argv[1], num_workers=2, grad_clip_max_norm=0.5).fit()
+assert not multiprocessing.active_children()
+"""
+
+
+def test_a_whole_run_with_workers_ends_alike_on_a_newer_torch(tmp_path):
+    support.run(sys.executable, "-c", NEWER_TORCH, tmp_path / "newer", cwd=support.ROOT / "tests")
+    with spy(torch._C, "_remove_worker_pids") as killed:
+        toy.job(tmp_path / "tested", num_workers=2, grad_clip_max_norm=0.5).fit()
+    assert killed.called
+    support.assert_same_run(tmp_path / "newer", tmp_path / "tested")

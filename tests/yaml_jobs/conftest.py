@@ -1,0 +1,1 @@
+from yaml_job import job  # noqa: F401
