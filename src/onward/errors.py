@@ -5,10 +5,12 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 __all__ = [
     "CheckpointError",
     "DamagedCheckpointError",
+    "DivergenceWarning",
     "InputError",
     "MissingExtraError",
     "NonFiniteError",
@@ -54,10 +56,33 @@ class OnwardWarning(UserWarning):
     """The run goes on, but not quite as one might assume."""
 
 
-def warn(message: str) -> None:
+class DivergenceWarning(OnwardWarning):
+    """A resumed run didn't repeat what it had done before."""
+
+
+def warn(message: str, category: type[OnwardWarning] = OnwardWarning) -> None:
     """Warn once for the whole job: every rank reaches the same warnings."""
     if os.environ.get("RANK", "0") == "0":
-        warnings.warn(message, OnwardWarning, stacklevel=2)
+        warnings.warn(message, category, stacklevel=2)
+
+
+_changes: ContextVar[list[str]] = ContextVar("changes")
+
+
+def warn_of_change(message: str) -> None:
+    """Warn of something that a resume does differently, so that it promises no equal bits."""
+    _changes.get([]).append(message)
+    warn(message)
+
+
+@contextmanager
+def collecting_changes() -> Iterator[list[str]]:
+    """The messages of `warn_of_change` inside the block."""
+    token = _changes.set([])
+    try:
+        yield _changes.get()
+    finally:
+        _changes.reset(token)
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:

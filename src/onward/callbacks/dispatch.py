@@ -7,7 +7,7 @@ from typing import Any
 
 from onward.callbacks.base import Callback
 from onward.callbacks.run import Inbox, Run
-from onward.errors import InputError, some, suggest, warn
+from onward.errors import InputError, some, suggest, warn, warn_of_change
 from onward.torchutil import rng
 
 # A hook's place in this list is part of its seed: add new ones at the end.
@@ -95,9 +95,13 @@ class Hooks:
             if name in states:
                 callback.on_checkpoint_load(self._run, states[name])
             else:
-                warn(f"The callback {name} is new since the checkpoint, so it starts afresh.")
+                warn_of_change(
+                    f"The callback {name} is new since the checkpoint, so it starts afresh."
+                )
         if gone := [name for name in states if states[name] and name not in self._callbacks]:
-            warn(f"The checkpoint holds the state of {some(gone)}, which this run doesn't have.")
+            warn_of_change(
+                f"The checkpoint holds the state of {some(gone)}, which this run doesn't have."
+            )
 
 
 def _stand_in(callback: Any) -> Any:

@@ -44,7 +44,11 @@ class Contents:
                 node = codec.encode(state, name, partial(self._put, keep=keep))
                 if keep:
                     sections[name] = node
-        self.skeleton = {"sections": sections, "shards": self._shards}
+        self.skeleton: dict[str, Any] = {"sections": sections, "shards": self._shards}
+
+    def add_plain(self, section: str, state: Any) -> None:
+        """One more section of this rank's own. It must hold only what JSON can."""
+        self.skeleton["sections"][section] = state
 
     @property
     def best_step(self) -> int | None:

@@ -44,6 +44,12 @@ class Attempt:
     initial_weights: str | None = None
     log_reached: int = 0
     """The last step in the log when this attempt began, before the rewind."""
+    steps_confirmed: int = 0
+    """How many steps it redid with the bits that they had before."""
+    diverged_at: int | None = None
+    """The first step that it didn't repeat, although equal bits were promised."""
+    unchecked: str = ""
+    """Why equal bits weren't promised, if they weren't."""
 
 
 @dataclass(frozen=True)

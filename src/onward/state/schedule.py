@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from onward.errors import some, warn
+from onward.errors import some, warn_of_change
 from onward.torchutil.tree import digest, leaves
 
 # Values that torch derives from the others; they would only clutter a message.
@@ -90,11 +90,15 @@ class Schedule:
                 self.scheduler.load_state_dict({**saved["now"]["scheduler"], **changed})
         rate = f"The learning rate is now {float(self.optimizer.param_groups[0].get('lr', 0)):.3g}."
         if changes:
-            warn(f"Applied from here on, as changed since the checkpoint: {some(changes)}. {rate}")
+            warn_of_change(
+                f"Applied from here on, as changed since the checkpoint: {some(changes)}. {rate}"
+            )
         elif opaque:
-            warn(f"The run's length changed. Its schedule is applied as it is now defined. {rate}")
+            warn_of_change(
+                f"The run's length changed. Its schedule is applied as it is now defined. {rate}"
+            )
         elif resized:
-            warn(
+            warn_of_change(
                 f"The run's length changed from {saved['length']} to {self._length} steps, but its "
                 "schedule did not. That goes on as it was built, and a cosine rises again past "
                 f"its end. Build it with the new length to have that applied. {rate}"
