@@ -83,6 +83,8 @@ def encode(value: Any, path: str, put: Callable[[str, torch.Tensor], Node], dept
         array = np.asarray(value)
         data = torch.from_numpy(array.copy(order="C").reshape(-1).view(np.uint8))
         described = {"dtype": array.dtype.str, "shape": list(array.shape)}
+        if not array.flags.c_contiguous:
+            described["axes"] = sorted(range(array.ndim), key=lambda a: -abs(array.strides[a]))
         return {"$": "numpy", **described, "scalar": kind is not np.ndarray, "v": put(path, data)}
     if kind is complex:
         return {"$": "complex", "v": repr(value)}
@@ -155,7 +157,9 @@ def decode(node: Node, get: Callable[[Node, Any], Any], like: Any = None, depth:
         case "numpy":
             # frombuffer refuses dtypes that hold objects.
             flat = np.frombuffer(raw_bytes(get(node["v"], None)), dtype=np.dtype(node["dtype"]))
-            array = flat.reshape(node["shape"]).copy()
+            array = flat.reshape(node["shape"])
+            axes = node.get("axes", range(array.ndim))  # from the outermost in memory
+            array = array.transpose(axes).copy().transpose(np.argsort(axes))
             return array[()] if node["scalar"] else array
         case tag:
             raise ValueError(f"it holds a value of the unknown kind {tag!r}")

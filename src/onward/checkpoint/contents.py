@@ -9,6 +9,7 @@ import torch
 from onward.checkpoint import codec, shards
 from onward.checkpoint.manifest import MODEL_FILE, state_file
 from onward.checkpoint.stats import TrainingStats
+from onward.checkpoint.strides import row_major
 from onward.checkpoint.tensorfile import DTYPE_CODES
 from onward.distributed import is_sharded
 from onward.distributed.shards import local
@@ -74,6 +75,8 @@ class Contents:
         elif section == MODEL and self._whole_model:
             node["in"] = "model"
             file, name = MODEL_FILE, key
+        if node.get("in") != "shards" and [*tensor.stride()] != row_major(tensor.shape):
+            node["strides"] = [*tensor.stride()]
         if keep:
             self.files.setdefault(file, {})[name] = local(tensor)
             if section == MODEL:

@@ -19,6 +19,7 @@ from onward.checkpoint.manifest import (
 )
 from onward.checkpoint.migrations import migrate
 from onward.checkpoint.stats import TrainingStats
+from onward.checkpoint.strides import Allocator
 from onward.checkpoint.tensorfile import restore_dtype
 from onward.distributed import is_sharded
 
@@ -42,11 +43,13 @@ class Checkpoint:
 
     def read(self, section: str, *, rank: int = 0, like: Any = None, borrow: bool = False) -> Any:
         """A section as `rank` saved it. Where `like` has a sharded tensor of the same shape, only
-        this rank's part is read. With `borrow`, tensors may be views of the mapped file: cheaper
-        for a caller that copies them anyway."""
+        this rank's part is read. Other tensors have the strides that they were saved with. With
+        `borrow`, they may be dense views of the mapped file instead: cheaper for a caller that
+        copies them anyway."""
+        allocator = Allocator()
 
         def get(node: codec.Node, template: Any) -> torch.Tensor:
-            return self._tensor(node, rank, template, borrow)
+            return self._tensor(node, rank, template, None if borrow else allocator)
 
         with reading(self.path):
             saved = codec.decode(self.sections(rank)[section], get, like)
@@ -73,7 +76,9 @@ class Checkpoint:
             self._files[file] = safe_open(self.path / file, framework="pt")
         return restore_dtype(self._files[file].get_tensor(name), dtype)
 
-    def _tensor(self, node: codec.Node, rank: int, like: Any, borrow: bool) -> torch.Tensor:
+    def _tensor(
+        self, node: codec.Node, rank: int, like: Any, allocator: Allocator | None
+    ) -> torch.Tensor:
         name, shape, dtype = node["name"], node["shape"], codec.dtype_named(node["dtype"])
         origin = [0] * len(shape)
         if in_shards := node.get("in") == "shards":
@@ -90,11 +95,13 @@ class Checkpoint:
             raise ValueError(f"{name} doesn't have the size that is recorded for it")
         if is_sharded(like) and list(like.shape) == shape:
             return shards.sharded_like(like, dtype, parts)
-        if borrow and not in_shards:
+        if allocator is None and not in_shards:
             return parts[0][1]
         device = self._device if node.get("on_device") else _HOST
+        if allocator is not None and not in_shards and self.manifest.format > 1:
+            return allocator.copy(parts[0][1].view(shape), node.get("strides"), device)
         if isinstance(like, torch.Tensor) and list(like.shape) == shape and not like.is_sparse:
-            # Fused optimizers need their state laid out like its parameter, as in channels_last.
+            # No strides were saved. The best guess for an optimizer's state is its parameter's.
             whole = torch.empty_like(like.detach(), dtype=dtype, device=device)
         else:
             whole = torch.empty(shape, dtype=dtype, device=device)

@@ -1,0 +1,68 @@
+"""Giving a tensor the strides that it was saved with.
+
+Kernels choose their order of summation by the strides, so equal values under other strides give
+other bits. Files hold the values densely, and the strides are in the skeleton.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+# A slice needs room for its gaps, and no bytes on disk vouch for that room. Each tensor may span
+# this many times its size, and those of one section may share the spare bytes beyond that.
+_SPAN_FACTOR = 8
+_SPARE_BYTES = 64 * 2**20
+
+
+def row_major(shape: Sequence[int]) -> list[int]:
+    strides, step = [], 1
+    for size in reversed(shape):
+        strides.append(step)
+        step *= max(size, 1)
+    return strides[::-1]
+
+
+class Allocator:
+    """Makes the tensors of one section, in bounded memory whatever strides they claim."""
+
+    def __init__(self) -> None:
+        self._spare = _SPARE_BYTES
+
+    def copy(
+        self, values: torch.Tensor, strides: Sequence[int] | None, device: torch.device
+    ) -> torch.Tensor:
+        shape = values.shape
+        if strides is None:
+            return torch.empty(shape, dtype=values.dtype, device=device).copy_(values)
+        if len(strides) != len(shape) or any(type(n) is not int or n < 0 for n in strides):
+            raise ValueError("the strides of a tensor don't fit its shape")
+        excess = (_span(shape, strides) - _SPAN_FACTOR * values.numel()) * values.element_size()
+        if excess > self._spare:
+            strides = _with_narrow_gaps(shape, strides)
+        else:
+            self._spare -= max(excess, 0)
+        result = torch.empty_strided(shape, strides, dtype=values.dtype, device=device)
+        # An expanded dimension has one element, and torch refuses to write it many times.
+        once = tuple(slice(1) if stride == 0 else slice(None) for stride in strides)
+        result[once].copy_(values[once])
+        return result
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _with_narrow_gaps(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """Strides in the same order that leave a gap of one element where these leave any. That is
+    what kernels look at, and it takes at most three times the dense size."""
+    narrow = [min(stride, 1) for stride in strides]
+    dense_before, dense_now = 1, 1
+    for dim in sorted(range(len(shape)), key=strides.__getitem__):
+        if strides[dim] > 0:
+            narrow[dim] = dense_now
+            if shape[dim] > 1:
+                narrow[dim] += strides[dim] != dense_before
+                dense_before, dense_now = strides[dim] * shape[dim], narrow[dim] * shape[dim]
+    return narrow
