@@ -28,13 +28,12 @@ def write_report(runs: Sequence[str | Path] | str | Path, output: str | Path) ->
     folders, target = [RunFolder(path) for path in paths], Path(output).expanduser().resolve()
     _check_output(target, folders)
     statuses = [read_status(path) for path in paths]  # A wrong path fails before any long read.
-    views = []
+    views: list[RunView] = []
     for name, folder, status in zip(_names(paths), folders, statuses, strict=True):
         with reading_run(folder):
             pictures = gather_pictures(folder.results, PICTURE_BYTES // len(paths))
-            views.append(
-                RunView(name, status, read_settings(folder), read_curves(folder), pictures)
-            )
+            settings, curves = read_settings(folder), read_curves(folder)
+        views.append(RunView(len(views), name, status, settings, curves, pictures))
     replace_file(target, [render(views).encode(errors="backslashreplace")])
 
 

@@ -1,0 +1,64 @@
+"""The tables that have a column for each run."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from onward.report.curves import MAX_KEYS
+from onward.status import Status
+from onward.text.formatting import format_duration, format_number
+
+Rows = dict[str, list[str]]
+"""For each label, the cells of its row."""
+
+
+def differences(settings: Sequence[dict[str, Any]]) -> Rows:
+    rows = _side_by_side(map(_spelled, settings))
+    return {key: cells for key, cells in rows.items() if key != "run_dir" and len({*cells}) > 1}
+
+
+def details(statuses: Sequence[Status], settings: Sequence[dict[str, Any]]) -> dict[str, Rows]:
+    return {
+        "last": _side_by_side(map(_last_figures, statuses)),
+        "record": _side_by_side(map(_record, statuses)),
+        "time": _side_by_side(map(_history, statuses)),
+        "config": _side_by_side(map(_spelled, settings)),
+    }
+
+
+def _side_by_side(by_run: Iterable[dict[str, str]]) -> Rows:
+    """A row for each label that any of the runs has."""
+    columns = [*by_run]
+    labels = dict.fromkeys(label for column in columns for label in column)
+    return {label: [column.get(label, "–") for column in columns] for label in labels}
+
+
+def _spelled(settings: dict[str, Any]) -> dict[str, str]:
+    """As YAML would spell them, so that the text "1" and the number 1 differ on the page too."""
+    return {
+        key: json.dumps(value, ensure_ascii=False, default=str) for key, value in settings.items()
+    }
+
+
+def _last_figures(status: Status) -> dict[str, str]:
+    return {
+        key: "not finite" if found["value"] is None else format_number(found["value"])
+        for key, found in [*status.last.items()][:MAX_KEYS]
+    }
+
+
+def _record(status: Status) -> dict[str, str]:
+    return {
+        key.replace("_", " "): f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+        for key, value in (status.record or {}).items()
+    }
+
+
+def _history(status: Status) -> dict[str, str]:
+    facts = status.facts()
+    return {
+        "checkpoints kept": facts["checkpoints"][0],
+        "restarts": facts["restarts"][0],
+        "work redone": facts.get("work redone", ["none"])[0],
+        **{f"time: {name}": format_duration(spent) for name, spent in status.seconds.items()},
+    }
