@@ -1,10 +1,12 @@
 """Downloads, from a server of the test's own on loopback."""
 
 import hashlib
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pooch
 import pytest
 
 from onward.errors import InputError, WriteError
@@ -51,13 +53,17 @@ def server(cache, monkeypatch):
         thread.join()
 
 
-@pytest.mark.parametrize("route", ["/file", "/moved", "/no-length"])
-def test_a_file_is_downloaded_once(server, cache, capsys, route):
+@pytest.mark.parametrize(
+    ("route", "bar"), [("/file", "256k/256k"), ("/moved", "256k/256k"), ("/no-length", "B/s")]
+)
+def test_a_file_is_downloaded_once(server, cache, capsys, monkeypatch, route, bar):
+    # Pooch's logger keeps the stderr that it found on import, which is not the captured one.
+    monkeypatch.setattr(pooch.get_logger().handlers[0], "stream", sys.stderr)
     path = fetch(server.url + route, SHA256, "data.bin")
     assert path == cache / "data.bin"
     assert path.read_bytes() == CONTENT
     printed = capsys.readouterr()
-    assert "256.0/" in printed.err and str(path) in printed.err and not printed.out
+    assert bar in printed.err and str(path) in printed.err and not printed.out
     server.requests.clear()
     assert fetch(server.url + route, SHA256, "data.bin") == path
     assert not server.requests
