@@ -1,5 +1,6 @@
 """Writing files and folders so that a kill or a power cut leaves the old content or the new."""
 
+import errno
 import os
 import shutil
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,8 @@ from onward.errors import WriteError
 __all__ = ["flush_to_disk", "replace_file", "replace_folder", "writing"]
 
 DRAFT, REPLACED = ".draft-", ".replaced-"
+UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
+"""How file systems say that they don't offer an operation."""
 
 
 @contextmanager
@@ -33,9 +36,18 @@ def flush_to_disk(path: Path) -> None:
     with writing(path):
         descriptor = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            _fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _fsync(descriptor: int) -> None:
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems have no flush, above all for folders. No write failed.
+        if error.errno not in UNSUPPORTED:
+            raise
 
 
 def write_file(path: Path, chunks: Iterable[bytes | memoryview], *, flush: bool = True) -> None:
@@ -44,7 +56,7 @@ def write_file(path: Path, chunks: Iterable[bytes | memoryview], *, flush: bool 
             file.write(chunk)
         if flush:
             file.flush()
-            os.fsync(file.fileno())
+            _fsync(file.fileno())
 
 
 def replace_file(path: Path, chunks: Iterable[bytes | memoryview], *, flush: bool = True) -> None:
