@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from onward.callbacks.base import Callback
@@ -24,6 +23,7 @@ from onward.fit.evaluation import Cancelled, Evaluator
 from onward.fit.plan import Plan
 from onward.fit.start import Fit, start_or_resume
 from onward.loggers.base import Logger, check_loggers
+from onward.runfolder.location import local_run_dir
 from onward.state.progress import Progress
 from onward.state.sections import replicated_modules
 from onward.state.train_state import TrainState
@@ -78,7 +78,7 @@ class Trainer:
         if not isinstance(state, TrainState):
             raise InputError("The Trainer's first argument is a TrainState(model, optimizer).")
         self.state, self.conf = state, as_training_conf(conf)
-        self.run_dir = None if run_dir is None else Path(run_dir).expanduser().absolute()
+        self.run_dir = local_run_dir(run_dir)
         self._job_start = take_job_start(conf)
         self._loss_fns = match_losses(loss_fn, by_name(state.optimizer))
         self._data = as_data(data)
