@@ -11,13 +11,14 @@ from typing import Any
 
 from onward.checkpoint.manifest import Manifest, read_manifest
 from onward.errors import DamagedCheckpointError, InputError, some
-from onward.runfolder.folder import Attempt, RunFolder
+from onward.runfolder.attempts import Attempt
+from onward.runfolder.folder import RunFolder
 from onward.runfolder.reading import figures_of, reading_run
 from onward.text.formatting import format_duration, format_number, printable
 
 __all__ = ["Status", "read_status"]
 
-RECENT_LINES = 20_000
+RECENT_LINES, RECENT_BYTES = 20_000, 2**24
 _ACTIVITIES = {"data": "waiting for data"}
 
 
@@ -46,7 +47,7 @@ class Status:
 
     def __str__(self) -> str:
         lines = [f"{printable(self.run_dir)}: {printable(self.headline())}"]
-        for label, texts in self.facts().items():
+        for label, texts in (self.facts() | {"restarts": self._restarts()}).items():
             for index, text in enumerate(texts):
                 lines.append(f"  {'' if index else label:13}{printable(text)}")
         return "\n".join(lines)
@@ -66,10 +67,8 @@ class Status:
         if self.best is not None:
             facts["best"] = [_figure(**self.best | {"metric": self.best["metric"].ljust(width)})]
         facts["checkpoints"] = [some(self.checkpoints[::-1], 12) or "none"]
-        facts["restarts"] = [str(self.restarts)]
-        if self.restarts:
-            steps = [attempt.first_step for attempt in self.attempts[:0:-1]]
-            facts["restarts"] = [f"{self.restarts}, from step {some(steps, 12)}"]
+        facts["restarts"] = ["; ".join(self._restarts())]
+        facts["set aside"] = [attempt.set_aside for attempt in self.attempts if attempt.set_aside]
         if total := sum(self.seconds.values()):
             facts["time"] = [f"{'in all':17}{format_duration(total):>11}"] + [
                 f"{_ACTIVITIES.get(name, name):17}{format_duration(spent):>11}{spent / total:6.0%}"
@@ -85,6 +84,29 @@ class Status:
                 f"{ago} ago on {last.host} ({ranks}{last.device}, pid {last.pid})"
             ]
         return {label: texts for label, texts in facts.items() if texts}
+
+    def _restarts(self) -> list[str]:
+        """How many there were, and then what each one's check found, newest first."""
+        restarts = self.attempts[:0:-1]
+        if not restarts:
+            return ["0"]
+        return [f"{self.restarts}, from step {some((a.first_step for a in restarts), 12)}"] + [
+            f"from step {attempt.first_step}: {verdict}"
+            for attempt in restarts
+            if (verdict := _verdict(attempt))
+        ]
+
+
+def _verdict(attempt: Attempt) -> str:
+    """Empty for a restart that redid no steps."""
+    found = []
+    if count := attempt.steps_confirmed:
+        found.append(f"{count} redone step{'s' * (count > 1)} confirmed")
+    if attempt.diverged_at is not None:
+        found.append(f"diverged at step {attempt.diverged_at}")
+    if attempt.unchecked:
+        found.append(f"not checked ({attempt.unchecked.rstrip('.')})")
+    return ", then ".join(found)
 
 
 def _figure(metric: str, value: float | None, step: int) -> str:
@@ -161,11 +183,14 @@ def _newest_manifest(checkpoints: dict[int, Path]) -> Manifest | None:
 
 def _last_figures(folder: RunFolder) -> dict[str, dict[str, Any]]:
     last: dict[str, dict[str, Any]] = {}
-    for line, _ in islice(folder.lines_backwards(), RECENT_LINES):
-        if len(line.keys() - last.keys()) > 1:  # One is "step".
-            for key, value in figures_of(line).items():
+    budget = RECENT_BYTES
+    for entry in islice(folder.log_file.backwards(), RECENT_LINES):
+        if entry.step is not None and len(entry.content.keys() - last.keys()) > 1:  # One is "step".
+            for key, value in figures_of(entry.content).items():
                 finite = value if math.isfinite(value) else None
-                last.setdefault(key, {"value": finite, "step": line["step"]})
+                last.setdefault(key, {"value": finite, "step": entry.step})
+        if (budget := budget - entry.size) < 0:
+            break
     return dict(sorted(last.items()))
 
 

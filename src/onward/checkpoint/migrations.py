@@ -45,7 +45,7 @@ def _run_from_1(saved: dict[str, Any]) -> dict[str, Any]:
         "stepper": saved["stepper"],
         "windows": saved["stepper"].pop("windows"),
         "callback_changes": saved["adjustments"],
-        "log": saved["journal"],
+        "log": saved["journal"] | {"lines": 0, "former_bests": []},
         "setting": _renamed(saved["setting"]),
     }
 

@@ -1,7 +1,7 @@
 """The folder of a run's checkpoints: naming, committing, finding and pruning them."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from itertools import count
 from pathlib import Path
 
@@ -72,9 +72,9 @@ class Store:
             if name.startswith((DRAFT, REPLACED, _TRASH)):
                 remove(self.folder / name)
 
-    def prune(self, keep: int, best_step: int | None) -> None:
+    def prune(self, keep: int, bests: Container[int]) -> None:
         for step, path in list(self.checkpoints().items())[:-keep]:
-            if step != best_step:
+            if step not in bests:
                 # Renamed first, so that a kill leaves no half checkpoint under a proper name.
                 trash = path.with_name(_TRASH + path.name)
                 with writing(path):

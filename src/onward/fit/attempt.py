@@ -1,10 +1,11 @@
 """Telling `onward status` how this start of the job stands, and where its time goes."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from onward.runfolder.folder import AttemptFile
+from onward.runfolder.attempts import AttemptFile
 from onward.state.train_state import TrainState
 
 _HEARTBEAT_SECONDS = 2.0
@@ -17,6 +18,7 @@ class AttemptTracker:
         self._state, self._file = state, file
         self._seconds = dict.fromkeys(("steps", "data", "validation", "saving"), 0.0)
         self._lap_started = self._next_heartbeat = time.perf_counter()
+        self._writing = threading.Lock()  # A save in the background writes too.
 
     def start_lap(self) -> None:
         self._lap_started = time.perf_counter()
@@ -42,13 +44,18 @@ class AttemptTracker:
             self.end_lap(activity)
 
     def note_checkpoint(self, step: int) -> None:
+        """Written at once: by this the next start can tell that a checkpoint is missing."""
         if self._file is not None:
-            self._file.attempt.checkpoints.append(step)
+            with self._writing, suppress(OSError):
+                self._file.attempt.checkpoints.append(step)
+                self._write(self._file)
 
     def write(self, outcome: str, detail: str = "") -> None:
         if self._file is not None:
-            attempt = self._file.attempt
-            attempt.outcome, attempt.detail = outcome, detail
-            attempt.step, attempt.seconds = self._state.step, self._seconds
-            with suppress(OSError):
-                self._file.write()
+            with self._writing, suppress(OSError):
+                self._file.attempt.outcome, self._file.attempt.detail = outcome, detail
+                self._write(self._file)
+
+    def _write(self, file: AttemptFile) -> None:
+        file.attempt.step, file.attempt.seconds = self._state.step, self._seconds
+        file.write()

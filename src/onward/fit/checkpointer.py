@@ -52,11 +52,12 @@ class FolderCheckpointer(Checkpointer):
     def _save(self) -> None:
         folder, world, conf = self._folder, self._world, self._run_state.run.conf
         contents = self._run_state.capture()
+        bests = self._run_state.log.best_steps()  # Now: the run goes on while this is written.
         copied = self._snapshots.take(contents) if conf.save_in_background else bool
 
         def finish() -> None:
             self._attempt.note_checkpoint(contents.step)
-            folder.store.prune(conf.keep_checkpoints, contents.best_step)
+            folder.prune(conf.keep_checkpoints, bests)
 
         def write() -> None:
             copied()

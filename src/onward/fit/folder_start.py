@@ -16,7 +16,11 @@ from onward.distributed import World
 from onward.distributed.shards import local
 from onward.errors import CheckpointError, warn
 from onward.fit.facts import changes_between
-from onward.runfolder.folder import Attempt, AttemptFile, RunFolder
+from onward.fit.run_log import RunLog
+from onward.runfolder.attempts import Attempt, AttemptFile
+from onward.runfolder.folder import RunFolder
+from onward.runfolder.history import History, StartingPoint
+from onward.runfolder.reading import reading_run
 from onward.torchutil.tree import digest
 
 NEW_RUN = "Change it back, or start a new run from these weights: another run_dir, with init_from."
@@ -53,36 +57,59 @@ def lock_and_find(
 
 
 def begin_attempt(
-    folder: RunFolder, run: Run, config: Mapping[str, Any], *, resumed: bool, idle: bool
+    folder: RunFolder,
+    run: Run,
+    log: RunLog,
+    config: Mapping[str, Any],
+    damaged: Mapping[Path, str],
+    *,
+    resumed: bool,
+    idle: bool,
 ) -> AttemptFile | None:
-    """On rank 0, note this start. One that finds the run over, and so is `idle`, doesn't count."""
-    earlier = folder.attempts()
+    """On rank 0, note this start, and make the folder match the step that the run starts from.
+
+    A start that finds the run over, and so is `idle`, doesn't count, and prunes nothing.
+    """
+    newest = max(folder.store.checkpoints(), default=None)
+    point = StartingPoint(run.step, newest, run.steps_per_epoch, log.lines, log.line, log.latest)
+    with reading_run(folder):
+        history = History(folder, point)
     attempt = Attempt(run.step, run.step, run.max_steps, run.world_size, str(run.device))
-    attempt.log_reached = next((line["step"] for line, _ in folder.lines_backwards()), 0)
+    attempt.log_reached, attempt.lines_left = history.log_reached, history.lines_left
     if not resumed:
         attempt.initial_weights = digest([local(p) for p in run.state.model.parameters()])
-        _warn_about_starting_again(folder, earlier, attempt)
-    if idle and earlier and earlier[-1].outcome in ("finished", "stopped early"):
-        return None
-    file = folder.add_attempt(attempt)
-    folder.write_config(config)
+        _warn_about_other_weights(folder, attempt)
+    last = history.last_attempt
+    counts = not (idle and last and last.ended_the_run) or bool(history.doubts)
+
+    # Whatever frees space comes before the first write, since the disk may be full.
+    for path, problem in damaged.items():
+        renamed = folder.store.set_aside(path)
+        warn(f"{problem} It is set aside as {renamed}. The run resumes at step {run.step}.")
+    folder.store.tidy()
+    if history.doubts:
+        aside = history.set_aside()
+        attempt.set_aside = aside.name
+        warn(
+            f"{' '.join(history.doubts)} The run goes on from step {run.step}, and what that would "
+            f"erase is kept in {aside.path}. If the rest of the run is elsewhere, stop the job and "
+            "put it back."
+        )
+    elif counts:
+        folder.prune(run.conf.keep_checkpoints, log.best_steps())
+
+    file = folder.add_attempt(attempt) if counts else None
+    history.rewind()
+    if counts:  # Last, because the old config is what explains the lines that were cut.
+        folder.write_config(config)
+    log.lines = history.lines  # A gap is reported once, and format 1 didn't count.
+    # What on_fit_end logged came after the checkpoint, and this start may not log it again.
+    log.line |= {key: value for key, value in history.final_line().items() if key not in log.line}
     return file
 
 
-def rewind(folder: RunFolder, run: Run, damaged: Mapping[Path, str], best_step: int | None) -> None:
-    """On rank 0, make the folder match the step that the run starts from."""
-    for path, problem in damaged.items():
-        aside = folder.store.set_aside(path)
-        warn(f"{problem} It is set aside as {aside}. The run resumes at step {run.step}.")
-    folder.store.tidy()
-    folder.store.prune(run.conf.keep_checkpoints, best_step)
-    folder.rewind(run.step)
-
-
-def _warn_about_starting_again(folder: RunFolder, earlier: list[Attempt], now: Attempt) -> None:
-    if any(attempt.checkpoints or attempt.first_step > now.first_step for attempt in earlier[-1:]):
-        warn(f"The checkpoints of {folder.path} are gone, so the run and its log start again.")
-    before = [attempt.initial_weights for attempt in earlier if attempt.initial_weights]
+def _warn_about_other_weights(folder: RunFolder, now: Attempt) -> None:
+    before = [attempt.initial_weights for attempt in folder.attempts() if attempt.initial_weights]
     if before and before[-1] != now.initial_weights:
         warn(
             f"The run in {folder.path} has no checkpoint, so it starts again, but its initial "

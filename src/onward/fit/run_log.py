@@ -30,6 +30,9 @@ class RunLog:
             self.best = Best(conf.best_metric, conf.best_mode)
         self.latest: dict[str, float] = {}
         self.line: dict[str, float] = {}
+        self.lines = 0
+        """How many have been written. By this a resume tells whether the log is whole."""
+        self._former_bests: list[dict[str, Any]] = []
 
     def note(self, step: int, values: Mapping[str, float]) -> None:
         self.line |= values
@@ -42,29 +45,47 @@ class RunLog:
         """Close the step's line, so that each step is written once however many log to it."""
         line, self.line = self.line, {}
         if line:
-            if self._folder is not None:
-                self._folder.append(step, line)
+            self._append(step, line)
+            self.lines += 1
             self.loggers.call("log", step, line)
 
     @contextmanager
     def last_line(self, step: int) -> Iterator[None]:
         """The block finds the last line in the file already, and may still add to it."""
-        if self._folder is not None and self.line:
-            self._folder.append(step, self.line)
+        if self.line:
+            self._append(step, self.line)
         yield
         if self._folder is not None:
-            self._folder.cut_log(step)
+            self._folder.lock.check()
+            self._folder.log_file.rewind(self._folder.log_file.find_cut(step))
         self.write_line(step)
+
+    def _append(self, step: int, line: Mapping[str, float]) -> None:
+        if self._folder is not None:
+            self._folder.lock.check()
+            self._folder.log_file.add(step, line)
+
+    def best_steps(self) -> frozenset[int]:
+        """The steps that are never pruned: the best by each metric and mode the run has had."""
+        steps = (self.best.step, *(best["step"] for best in self._former_bests))
+        return frozenset(step for step in steps if step is not None)
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "line": self.line,
+            "lines": self.lines,
             "latest": self.latest,
             "best": self.best.state_dict(),
+            "former_bests": [*self._former_bests],
             "criterion": self.criterion.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.line, self.latest = state["line"], state["latest"]
-        self.best.load_state_dict(state["best"])
+        self.line, self.lines, self.latest = state["line"], state["lines"], state["latest"]
+        bests = [
+            best for best in (*state["former_bests"], state["best"]) if best["step"] is not None
+        ]
+        for best in bests:
+            self.best.load_state_dict(best)  # It takes only that of its own metric and mode.
+        self._former_bests = [best for best in bests if best != self.best.state_dict()]
         self.criterion.load_state_dict(state["criterion"])

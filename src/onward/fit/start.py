@@ -25,7 +25,8 @@ from onward.fit.plan import Plan
 from onward.fit.run_log import RunLog
 from onward.fit.run_state import RunState
 from onward.fit.windows import Windows
-from onward.runfolder.folder import AttemptFile, RunFolder
+from onward.runfolder.attempts import AttemptFile
+from onward.runfolder.folder import RunFolder
 from onward.state import sections
 from onward.state.progress import Progress
 from onward.state.schedule import Schedule, hyperparameters_of
@@ -183,8 +184,9 @@ def _take_over(
     def prepare() -> None:
         nonlocal file
         idle = run_state.progress.is_idle
-        file = folder_start.begin_attempt(folder, run, config, resumed=resumed, idle=idle)
-        folder_start.rewind(folder, run, damaged, trial.best_step)
+        file = folder_start.begin_attempt(
+            folder, run, run_state.log, config, damaged, resumed=resumed, idle=idle
+        )
 
     run_state.world.on_first(prepare)
     attempt, exempt = AttemptTracker(run.state, file), sections.nonfinite_buffers(run.state, trial)

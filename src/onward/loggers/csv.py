@@ -1,17 +1,16 @@
 """The log as a table."""
 
-import csv
-import io
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
-from onward.files import replace_file
 from onward.loggers.base import Logger
 from onward.loggers.source import Source
+from onward.runfolder.stepfile import Cut
+from onward.runfolder.table import Table
 
 if TYPE_CHECKING:
     from onward.callbacks.run import Run
@@ -24,70 +23,61 @@ class CSVLogger(Logger):
     """Writes a row for each logged step and a column for each key.
 
     Args:
-        path: the file, by default RUN/metrics.csv. Each start writes it anew from the log.
+        path: the file, by default RUN/metrics.csv. If it doesn't agree with the log, a start
+            writes it anew.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         self._given = None if path is None else Path(path)
-        self._file: BinaryIO | None = None
 
     def start(self, run: "Run") -> None:
         source = Source(run)
-        self._path = source.place(self._given, "metrics.csv")
-        self._columns: dict[str, None] = {}
-        self._replace(iter([self._header()]))
-        for step, values in source.lines_after(-1):
-            self._add_row(step, values)
-        self._flush()
+        self._table = table = Table(source.place(self._given, "metrics.csv"))
+        self._names: dict[str, str] = {}
+        self._taken: set[str] = set()
+        cut = self._find_cut(source, run.step) if run.run_dir is not None else None
+        if cut is None:
+            source.before_replacing(table.path)
+            table.clear()
+        else:
+            source.before_rewinding(table.path)
+            table.rewind(cut)
+        missing = source.lines_after(-1 if cut is None else cut.last_step)
+        table.add((step, self._cells(values)) for step, values in missing)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        self._add_row(step, values)
-        self._flush()
+        self._table.add([(step, self._cells(values))])
 
-    def close(self) -> None:
-        file, self._file = self._file, None
-        if file is not None:
-            file.close()
+    def _find_cut(self, source: Source, step: int) -> Cut | None:
+        """Where the table can be continued. None if the log would give a better one."""
+        table = self._table
+        if not table.read_header():
+            return None
+        cut = table.find_cut(step)
+        if not table.is_ended(cut) and source.line_at(cut.last_step)[1] is not None:
+            cut = table.find_cut(cut.last_step)  # A power cut may have taken its last digits.
+        if cut.last is None:
+            return None
+        rows, (lines, values) = table.count_before(cut), source.line_at(cut.last_step)
+        # With more rows than the log has lines, it is the only copy of some.
+        if values is None:
+            return cut if rows > lines else None
+        agrees = cut.last == table.row(cut.last_step, self._cells(values))
+        return cut if agrees and rows >= lines else None
 
-    def _add_row(self, step: int, values: Mapping[str, float]) -> None:
-        if not values.keys() <= self._columns.keys():
-            self._widen(self._columns | dict.fromkeys(values))
-        cells = [_cell(values[key]) if key in values else "" for key in self._columns]
-        assert self._file is not None
-        self._file.write(f"{step},{','.join(cells)}\n".encode())
+    def _cells(self, values: Mapping[str, float]) -> dict[str, str]:
+        # The log keeps no infinities, and a spreadsheet would take -inf for a formula.
+        return {
+            self._names.get(key) or self._name(key): str(value) if math.isfinite(value) else "NaN"
+            for key, value in values.items()
+        }
 
-    def _widen(self, columns: dict[str, None]) -> None:
-        before, rows_start = self._columns, len(self._header())
-        ending = b"," * (len(columns) - len(before)) + b"\n"
-
-        def lines() -> Iterator[bytes]:
-            yield self._header()
-            with self._path.open("rb") as old:
-                old.seek(rows_start)
-                yield from (row[:-1] + ending for row in old)
-
-        self._columns = columns
-        try:
-            self._replace(lines())
-        except OSError:  # The old table stands, and the next row with these keys tries again.
-            self._columns, self._file = before, self._path.open("ab")
-            raise
-
-    def _replace(self, lines: Iterator[bytes]) -> None:
-        self.close()
-        replace_file(self._path, lines, flush=False)
-        self._file = self._path.open("ab")
-
-    def _flush(self) -> None:
-        assert self._file is not None
-        self._file.flush()
-
-    def _header(self) -> bytes:
-        text = io.StringIO()
-        csv.writer(text).writerow(["step", *(_FORMULA.sub("'", key) for key in self._columns)])
-        return text.getvalue().removesuffix("\r\n").encode(errors="backslashreplace") + b"\n"
-
-
-def _cell(value: float) -> str:
-    # The log keeps no infinities, and a spreadsheet would take -inf for a formula.
-    return str(value) if math.isfinite(value) else "NaN"
+    def _name(self, key: str) -> str:
+        """The name of a key's column, which no other key has."""
+        if key not in self._names:
+            name = _FORMULA.sub("'", key).encode(errors="backslashreplace").decode()
+            while name in self._taken:
+                name = "'" + name
+            self._names[key] = name
+            self._taken.add(name)
+        return self._names[key]

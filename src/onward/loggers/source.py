@@ -13,6 +13,7 @@ from onward.errors import InputError
 from onward.files import replace_file
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.reading import figures_of, flatten, read_settings
+from onward.runfolder.set_aside import SetAside
 
 if TYPE_CHECKING:
     from onward.callbacks.run import Run
@@ -38,11 +39,38 @@ class Source:
         """What a kill, or a logger's late arrival, has kept from a tool that has up to `step`."""
         if self._folder is None:
             return
-        newest = next((line["step"] for line, _ in self._folder.lines_backwards()), step)
-        if newest > step:  # Usually nothing is missing, and a long log needn't be read.
-            for line in self._folder.lines():
-                if line["step"] > step:
-                    yield line["step"], figures_of(line)
+        log = self._folder.log_file
+        for line in log.records(log.find_cut(step + 1).end if step >= 0 else 0):
+            if line["step"] > step:
+                yield line["step"], figures_of(line)
+
+    def line_at(self, step: int) -> tuple[int, dict[str, float] | None]:
+        """How many lines the log has up to `step`, and that step's values if it has them."""
+        assert self._folder is not None
+        cut = self._folder.log_file.find_cut(step + 1)
+        values = figures_of(cut.last) if cut.last and cut.last_step == step else None
+        return self._folder.log_file.count_before(cut), values
+
+    def reached_before(self) -> int:
+        """The last step in the log before this start rewound it."""
+        attempts = self._folder.attempts() if self._folder is not None else []
+        if attempts and attempts[-1].outcome == "running":
+            return attempts[-1].log_reached
+        return self._run.step
+
+    def before_rewinding(self, path: Path) -> None:
+        """If this start has set history aside, a logger's file joins it: it may hold more."""
+        if self._folder is not None:
+            for now in self._folder.attempts()[-1:]:
+                if now.set_aside and now.outcome == "running":
+                    SetAside(self._folder.path, now.set_aside).copy(path)
+
+    def before_replacing(self, path: Path) -> None:
+        """If any start has found the log in doubt, it may not be able to give the file again."""
+        if self._folder is not None:
+            names = [attempt.set_aside for attempt in self._folder.attempts() if attempt.set_aside]
+            if names:
+                SetAside(self._folder.path, names[-1]).copy(path)
 
     def settings(self) -> dict[str, Any]:
         if self._folder is None:

@@ -1,15 +1,17 @@
 """The log as TensorBoard's event files."""
 
+import io
 import os
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from onward.errors import needs_extra
 from onward.loggers.base import Logger
 from onward.loggers.source import Source
+from onward.runfolder.stepfile import Entry, StepFile
 
 if TYPE_CHECKING:
     from onward.callbacks.run import Run
@@ -29,11 +31,9 @@ class TensorBoardLogger(Logger):
         with needs_extra("tensorboard"):
             import tensorboard.summary.writer.record_writer  # noqa: F401
         self._given = None if path is None else Path(path)
-        self._writer: Any = None
 
     def start(self, run: "Run") -> None:
         from tensorboard.compat.proto.event_pb2 import SessionLog
-        from tensorboard.summary.writer.record_writer import RecordWriter
 
         source = Source(run)
         folder = source.place(self._given, "tensorboard")
@@ -41,61 +41,57 @@ class TensorBoardLogger(Logger):
         # A folder of the user's choice may hold other runs' files, which are left alone.
         suffix = "onward" if self._given is None else f"onward-{source.identity()[0]}"
         files = sorted(folder.glob(f"events.out.tfevents.{'[0-9]' * 10}.{suffix}"))
-        kept = (step for file in reversed(files) if (step := _cut(file, run.step)) is not None)
-        held = next(kept, -1)
+        held = -1
+        for file in map(_EventFile, reversed(files)):
+            cut = file.find_cut(run.step)
+            if cut.reached >= 0:
+                source.before_rewinding(file.path)
+            file.rewind(cut)
+            if (held := cut.last_step) >= 0:
+                break
 
         # TensorBoard reads files in the order of their names, whatever the clocks said.
         stamp = max([int(time.time()), *(int(file.name.split(".")[3]) + 1 for file in files)])
-        self._writer = RecordWriter((folder / f"events.out.tfevents.{stamp}.{suffix}").open("xb"))
-        self._write(file_version="brain.Event:2")
+        self._file = _EventFile(folder / f"events.out.tfevents.{stamp}.{suffix}")
+        self._file.add(file_version="brain.Event:2")
         # A TensorBoard that is open has read the steps that were cut. This makes it drop them.
-        self._write(step=held + 1, session_log=SessionLog(status=SessionLog.START))
+        self._file.add(step=held + 1, session_log=SessionLog(status=SessionLog.START))
         for step, values in source.lines_after(held):
-            self._write_scalars(step, values)
-        self._writer.flush()
+            self.log(step, values)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        self._write_scalars(step, values)
-        self._writer.flush()
-
-    def close(self) -> None:
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            writer.close()
-
-    def _write_scalars(self, step: int, values: Mapping[str, float]) -> None:
         scalars = [{"tag": key, "simple_value": value} for key, value in values.items()]
-        self._write(step=step, summary={"value": scalars})
+        self._file.add(step=step, summary={"value": scalars})
 
-    def _write(self, **fields: Any) -> None:
+
+class _EventFile(StepFile):
+    def add(self, **fields: Any) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
 
-        self._writer.write(Event(wall_time=time.time(), **fields).SerializeToString())
+        record = io.BytesIO()
+        RecordWriter(record).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self.append(record.getvalue())
+
+    def _backwards(self, file: BinaryIO) -> Iterator[Entry]:
+        yield from [*_events(file, self.path.stat().st_size)][::-1]
 
 
-def _cut(path: Path, step: int) -> int | None:
-    """Drop the scalars from `step` on, and a torn end. Returns the last step that is left.
-
-    TensorBoard's own reader gives no offsets, and computes checksums in pure Python.
-    """
+def _events(file: BinaryIO, size: int) -> Iterator[Entry]:
+    """Up to a torn end. TensorBoard's own reader gives no offsets, and computes checksums in pure
+    Python."""
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
     from tensorboard.compat.proto.event_pb2 import Event
 
-    last, end, size = None, 0, path.stat().st_size
-    with path.open("r+b") as file:
-        while end + _HEAD.size <= size:
-            length, _ = _HEAD.unpack(file.read(_HEAD.size))
-            following = end + _HEAD.size + length + _CHECKSUM_BYTES
-            if not length or following > size:
-                break
-            try:
-                event = Event.FromString(file.read(length + _CHECKSUM_BYTES)[:length])
-            except DecodeError:
-                break
-            if event.HasField("summary"):
-                if event.step >= step:
-                    break
-                last = event.step
-            end = following
-        file.truncate(end)
-    return last
+    end = 0
+    while end + _HEAD.size <= size:
+        length, _ = _HEAD.unpack(file.read(_HEAD.size))
+        end += _HEAD.size + length + _CHECKSUM_BYTES
+        if not length or end > size:
+            return
+        try:
+            event = Event.FromString(file.read(length + _CHECKSUM_BYTES)[:length])
+        except DecodeError:
+            return
+        # The events without scalars open a file, and stay whatever the step.
+        yield Entry(event.step if event.HasField("summary") else -1, end)

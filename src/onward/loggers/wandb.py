@@ -1,22 +1,19 @@
 """The log as a run in Weights & Biases."""
 
+import json
 import os
-import struct
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onward.errors import InputError, needs_extra, suggest
+from onward.files import flush_to_disk, replace_file
 from onward.loggers.base import Logger
 from onward.loggers.source import Source
 
 if TYPE_CHECKING:
     from onward.callbacks.run import Run
-
-# An offline run is a LevelDB log: blocks of chunks, each with a checksum, a length and a kind.
-_FILE_HEAD_BYTES, _BLOCK_BYTES, _CHUNK_HEAD = 7, 2**15, struct.Struct("<IHB")
-_WHOLE, _LAST_PART = 1, 4
 
 
 class WandbLogger(Logger):
@@ -40,6 +37,7 @@ class WandbLogger(Logger):
             "project": project or os.environ.get("WANDB_PROJECT") or "onward"
         } | options
         self._run: Any = None
+        self._offline: _OfflineFiles | None = None
 
     def start(self, run: "Run") -> None:
         import wandb
@@ -58,7 +56,8 @@ class WandbLogger(Logger):
         options["config"] = source.settings() | dict(options.get("config") or {})
         self._run = wandb.init(**options)
         if self._run.offline:
-            self._held = _last_offline_step(Path(self._run.dir).parents[1], self._run.id)
+            files = _OfflineFiles(Path(self._run.settings.sync_file))
+            self._held, self._offline = files.settle(source.reached_before()), files
         else:
             self._held = self._run.step - 1
         for step, values in source.lines_after(self._held):
@@ -67,38 +66,51 @@ class WandbLogger(Logger):
     def log(self, step: int, values: Mapping[str, float]) -> None:
         if step > self._held:  # A history only grows, so a step that is redone isn't sent again.
             self._run.log(dict(values), step=step, commit=True)
+            self._held = step
 
     def close(self) -> None:
         run, self._run = self._run, None
+        offline, self._offline = self._offline, None
         if run is not None:
             run.finish(exit_code=int(self._source.outcome() not in ("finished", "stopped early")))
+            if offline is not None:
+                offline.note_closed(self._held)
 
 
-def _last_offline_step(folder: Path, run_id: str) -> int:
-    """With no server to ask, see how far the files of the earlier starts got."""
-    from wandb.proto.wandb_internal_pb2 import Record  # type: ignore[attr-defined]
+class _OfflineFiles:
+    """Offline, each start writes a file, `wandb sync` joins them, and no server says how far they
+    got. So a note of ours has the last step and the size of each file that was closed."""
 
-    last = -1
-    for path in folder.glob(f"offline-run-*/run-{run_id}.wandb"):
-        for record in map(Record.FromString, _records(path)):
-            if record.HasField("history"):
-                last = max(last, record.history.step.num)
-    return last
+    def __init__(self, file: Path) -> None:
+        self._file, self._folder = file, file.parents[1]
+        self._note = self._folder / f"onward-{file.stem}.json"
+        self._closed: dict[str, list[int]] = {}
+        with suppress(FileNotFoundError, ValueError):
+            self._closed = json.loads(self._note.read_bytes())
 
+    def settle(self, reached: int) -> int:
+        """The last step that the earlier files hold. `reached` is the last that was logged.
 
-def _records(path: Path) -> Iterator[bytes]:
-    """Up to where a kill has torn the file. The Python client has no reader of its own."""
-    with path.open("rb") as file:
-        at, record = _FILE_HEAD_BYTES, b""
-        while block := file.read(_BLOCK_BYTES):
-            while at + _CHUNK_HEAD.size <= len(block):
-                checksum, length, kind = _CHUNK_HEAD.unpack_from(block, at)
-                start = at + _CHUNK_HEAD.size
-                at = start + length
-                if zlib.crc32(block[start - 1 : at]) != checksum:  # It covers the kind too.
-                    return
-                record += block[start:at]
-                if kind in (_WHOLE, _LAST_PART):
-                    yield record
-                    record = b""
-            at = 0
+        W&B buffers, so there is no telling where the file of a killed start ends. It is renamed,
+        which hides it from `wandb sync`, and its steps are sent again.
+        """
+        files = self._folder.glob(f"offline-run-*/{self._file.name}")
+        hiding = False
+        for file in sorted(file for file in files if file != self._file):
+            name, size = file.parent.name, file.stat().st_size
+            if file.with_suffix(".wandb.synced").exists():  # Too late: the server has it.
+                self._closed.setdefault(name, [reached, size])
+            elif hiding or name not in self._closed or size < self._closed[name][1]:
+                hiding = True  # Steps must arrive in order, so the later files go with it.
+                self._closed.pop(name, None)
+                self._write_note()
+                file.replace(file.with_suffix(".wandb.superseded"))
+        return max((step for step, _ in self._closed.values()), default=-1)
+
+    def note_closed(self, last_step: int) -> None:
+        flush_to_disk(self._file)
+        self._closed[self._file.parent.name] = [last_step, self._file.stat().st_size]
+        self._write_note()
+
+    def _write_note(self) -> None:
+        replace_file(self._note, [json.dumps(self._closed).encode()])

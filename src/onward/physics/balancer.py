@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,6 @@ from onward.errors import InputError, NonFiniteError
 from onward.physics import checks
 from onward.physics.tables import add_row
 from onward.physics.weighting import Weighting, plain_sum
-from onward.runfolder.folder import RunFolder
 from onward.torchutil.optimizers import by_name
 
 
@@ -75,6 +75,6 @@ class Balancer(Callback):
                 "finite and not negative. Check the constraints' functions and the learning rate."
             )
         if self._file_name and run.run_dir is not None:
-            path = RunFolder(run.run_dir).results / self._file_name
-            add_row(path if path.suffix else path.with_suffix(".csv"), run.step, weights)
+            suffix = "" if Path(self._file_name).suffix else ".csv"
+            add_row(run.run_dir, self._file_name + suffix, run.step, weights)
         return weights

@@ -215,8 +215,8 @@ class Monitor(_Recorder):
             value = float(as_scalar(scalar, f"The monitored value {name!r}"))
             run.log(f"monitor/{name}", value)
             if run.run_dir is not None:
-                path = RunFolder(run.run_dir).results / self._folder / f"{name}.csv"
-                World.on_host().on_first(partial(add_row, path, run.step, {name: value}))
+                add = partial(add_row, run.run_dir, f"{self._folder}/{name}.csv", run.step)
+                World.on_host().on_first(partial(add, {name: value}))
 
 
 class ConstraintRecorder(_Recorder):

@@ -1,38 +1,30 @@
 """CSV files with a row for each step, which a resumed run leaves as an unbroken one would."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from onward.files import replace_file, writing
+from onward.errors import warn
+from onward.files import writing
+from onward.runfolder.folder import RunFolder
+from onward.runfolder.set_aside import SetAside
+from onward.runfolder.table import Table
 
-_TAIL_BYTES = 2**16
 
-
-def add_row(path: Path, step: int, values: Mapping[str, float]) -> None:
-    """Append a row. Rows from `step` on, which a killed attempt left, are dropped first."""
-    header, row = _line("step", *values), _line(step, *values.values())
-    with writing(path):
-        if path.exists():
-            with path.open("r+b") as file:
-                same_columns = file.readline() == header
-                file.seek(max(0, file.seek(0, os.SEEK_END) - _TAIL_BYTES))
-                if same_columns and _precedes(file.readlines()[-1], step):
-                    file.write(row)
-                    file.flush()
-                    os.fsync(file.fileno())
-                    return
-                file.seek(0)
-                kept = [line for line in file if same_columns and _precedes(line, step)]
+def add_row(run_dir: Path, name: str, step: int, values: Mapping[str, float]) -> None:
+    """Add to results/`name`. Rows from `step` on, which a killed attempt left, go first."""
+    table = Table(RunFolder(run_dir).results / name)
+    with writing(table.path):
+        if table.read_header():
+            if (cut := table.find_cut(step)).foreign:
+                _set_aside(run_dir, table, "ends with text that Onward didn't write")
+            table.rewind(cut)
         else:
-            kept = []
-    replace_file(path, [header, *kept, row])
+            if table.path.exists() and table.path.stat().st_size:
+                _set_aside(run_dir, table, "is no UTF-8 table with commas, and starts anew")
+            table.clear()
+        table.add([(step, {key: str(value) for key, value in values.items()})], flush=True)
 
 
-def _precedes(line: bytes, step: int) -> bool:
-    first = line.partition(b",")[0]
-    return line.endswith(b"\n") and first.isdigit() and int(first) < step
-
-
-def _line(*cells: object) -> bytes:
-    return (",".join(map(str, cells)) + "\n").encode()
+def _set_aside(run_dir: Path, table: Table, problem: str) -> None:
+    (aside := SetAside(run_dir)).copy(table.path)
+    warn(f"{table.path} {problem}. The file as it was is in {aside.path}.")
