@@ -4,7 +4,7 @@ import os
 import signal
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
@@ -24,8 +24,8 @@ from onward.fit.plan import Plan
 from onward.fit.start import Fit, start_or_resume
 from onward.loggers.base import Logger, check_loggers
 from onward.runfolder.location import local_run_dir
+from onward.state.inventory import replicated_modules
 from onward.state.progress import Progress
-from onward.state.sections import replicated_modules
 from onward.state.train_state import TrainState
 from onward.step.loss import LossFn, match_losses
 from onward.step.refusals import refuse_what_cannot_work
@@ -88,7 +88,7 @@ class Trainer:
         self._callbacks, self._loggers = check_callbacks(callbacks), check_loggers(loggers)
         self._stop, self._init_from, self._config = as_stop_conf(stop), init_from, config or {}
         optimizers = by_name(state.optimizer).values()
-        self.device = place(replicated_modules(state), optimizers, self.conf)
+        self.device = place([*replicated_modules(state).values()], optimizers, self.conf)
         refuse_what_cannot_work(state, self.conf, World())
 
     def fit(self) -> Result:
@@ -181,26 +181,34 @@ def _take_steps(fit: Fit, agenda: Agenda) -> None:
             del microbatches
             progress.advance(data, result)
             fit.windows.add(result)
-            hooks.call("on_step_end")
-            if data.ends_epoch:
-                hooks.call("on_epoch_end")
-            attempt.end_step()
+            fit.trace.add(result)
+            try:
+                hooks.call("on_step_end")
+                if data.ends_epoch:
+                    hooks.call("on_epoch_end")
+                attempt.end_step()
 
-            if fit.world.any(
-                agenda.may_be_due()
-                or bool(inbox.logged or inbox.stop_requested)
-                or fit.interrupts.pending
-                or fit.checkpointer.background.error is not None
-            ):
-                _finish_step(fit, agenda)
-                if progress.reason is not None:
-                    return
-                attempt.start_lap()
+                if fit.world.any(
+                    agenda.may_be_due()
+                    or bool(inbox.logged or inbox.stop_requested)
+                    or fit.interrupts.pending
+                    or fit.checkpointer.background.error is not None
+                ):
+                    _finish_step(fit, agenda)
+                    if progress.reason is not None:
+                        return
+                    attempt.start_lap()
+            except Exception:
+                with suppress(Exception):  # The first error is the one to report.
+                    _keep_the_line(fit)
+                raise
 
 
 def _finish_step(fit: Fit, agenda: Agenda) -> None:
     """Each due task once, then one vote, then the save."""
     progress, step = fit.progress, fit.run.step
+    fit.fixed_keys.check()
+    fit.trace.flush(wait=False)
     _flush_logs(fit)
     try:
         for task in agenda.due_tasks():
@@ -258,8 +266,11 @@ def _validate(fit: Fit) -> None:
     fit.stepper.raise_if_nonfinite()
     if must_leave():
         raise Cancelled
+    # Whatever a dropped validation has changed must not be saved, so the state before it is held.
+    cancelled = must_leave if fit.checkpointer.hold() else bool
     with fit.attempt.timing("validation"):
-        fit.run.log(fit.evaluator.validate(fit.plan.validation, must_leave))
+        fit.run.log(fit.evaluator.validate(fit.plan.validation, cancelled))
+    fit.checkpointer.release()
     fit.console.validation(_flush_logs(fit))
 
 
@@ -282,6 +293,17 @@ def _flush_logs(fit: Fit, figures: Mapping[str, float] | None = None) -> dict[st
     if stop_requested:
         fit.progress.stop("callback")
     return values
+
+
+def _keep_the_line(fit: Fit) -> None:
+    """A callback may end a run by raising, as Optuna's pruning does. The other ranks may not be
+    listening any more, so this takes only what one rank knows."""
+    fit.stepper.raise_if_nonfinite()
+    summary_is_due = fit.run.due(fit.run.conf.summary_freq) and fit.windows.has_figures("summary")
+    figures = fit.windows.take("summary") if summary_is_due and fit.world.size == 1 else {}
+    logged, _ = fit.inbox.take(World(alone=True))
+    fit.log.note(fit.run.step, {**figures, **logged, **fit.evaluator.unlogged})
+    fit.log.write_line(fit.run.step)
 
 
 class _Vote(NamedTuple):

@@ -137,15 +137,19 @@ def _read(path: Path, which: Which, like: Any) -> tuple[dict[str, Any], Training
         raise InputError(f'which must be "newest", "best" or "average", not {which!r}.')
     if not path.is_file():
         checkpoint = Checkpoint(locate(path, best=which == "best"))
-        weights = checkpoint.read(MODEL, like=like, borrow=True)
-        if which == "average":
-            if "average" not in checkpoint.sections():
-                raise CheckpointError(
-                    f"{checkpoint.path} has no averaged weights. A run keeps them when its "
-                    "TrainState is given average=WeightAverage(model)."
-                )
-            for name, mean in checkpoint.read("average", like=like, borrow=True).items():
-                weights[name] = mean.to(weights[name].dtype)
+        weights, saved = checkpoint.read(MODEL, like=like, borrow=True), checkpoint.sections()
+        if which == "average" and "average" not in saved:
+            raise CheckpointError(
+                f"{checkpoint.path} has no averaged weights. A run keeps them when its "
+                "TrainState is given average=WeightAverage(model)."
+            )
+        averaged = which == "average" or (which == "best" and _best_is_averaged(checkpoint))
+        for section in ("eval_weights", "average") if averaged else ("eval_weights",):
+            scored = checkpoint.read(section, like=like, borrow=True) if section in saved else {}
+            for name, value in scored.items():
+                # Format 1 left the prefix of torch's checkpoint_wrapper in the average's names.
+                if (bare := name.replace("_checkpoint_wrapped_module.", "")) in weights:
+                    weights[bare] = value.to(weights[bare].dtype)
         return weights, checkpoint.record
     if which != "newest":
         raise InputError(f"{path} is one set of weights. For the {which}, give the run folder.")
@@ -159,6 +163,20 @@ def _read(path: Path, which: Which, like: Any) -> tuple[dict[str, Any], Training
         weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         stats = _record_in(file.metadata() or {}) or _record_in(weights)
     return weights, stats or TrainingStats()
+
+
+def _best_is_averaged(checkpoint: Checkpoint) -> bool:
+    """Whether the score that made this checkpoint the best was that of its weight average."""
+    best, saved = checkpoint.manifest.best, checkpoint.sections()
+    if "average" not in saved or best is None or best["metric"].startswith("train/"):
+        return False
+    if "average_is_scored" not in saved:
+        warn(
+            f"{checkpoint.path} has format 1, which doesn't say whether validation used the weight "
+            "average, as it does by default. These are the weights that were trained. For the "
+            "average, give that checkpoint with --weights average."
+        )
+    return bool(saved.get("average_is_scored"))
 
 
 def _read_torch_save(path: Path) -> tuple[dict[str, Any], TrainingStats]:

@@ -182,7 +182,9 @@ def test_no_consumed_example_is_read_again(tmp_path):
         return data.read
 
     before, after = reads(9_990, 10_000), reads(0, 10_003)
-    assert len(after) == 12 and not set(after) & set(before)
+    # Each fit also reads the step after its last, for the checkpoint's fingerprint of the data.
+    assert (len(before), len(after)) == (44, 16) and before[40:] == after[:4]
+    assert not set(after) & set(before[:40])
 
 
 def test_the_log_and_the_results_rewind_also_past_a_torn_line(tmp_path):

@@ -71,8 +71,10 @@ def _divert_trainers(plan: Plan, trace: Trace) -> None:
             return init(*args, **kwargs)  # It says what is wrong.
         given["callbacks"] = list(callbacks)
         probe = Probe(plan, trace, given)
+        conf = copy.copy(as_training_conf(given["conf"]))  # The probe sets its cadences.
+        conf.save_every_minutes = conf.time_limit_minutes = None
         given |= {
-            "conf": copy.copy(as_training_conf(given["conf"])),  # The probe sets its cadences.
+            "conf": conf,
             "run_dir": plan.run_dir,
             "loggers": (),
             "callbacks": [probe, *given["callbacks"]],

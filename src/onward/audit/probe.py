@@ -15,7 +15,7 @@ from onward.callbacks.base import Callback
 from onward.callbacks.run import Run
 from onward.conf import TrainingConf
 from onward.data.spec import Data
-from onward.state.sections import section
+from onward.state.inventory import section
 from onward.state.train_state import TrainState
 from onward.step.loss import LossFn
 from onward.torchutil.modules import bare_name, bare_state
@@ -59,6 +59,7 @@ class Probe(Callback):
                 add(step + 1, "loss", of_values(call, loss))
             return result
 
+        watched.__wrapped__ = loss_fn  # type: ignore[attr-defined]  # so its state is found
         return watched if callable(loss_fn) else loss_fn
 
     def on_fit_start(self, run: Run) -> None:
@@ -75,7 +76,6 @@ class Probe(Callback):
         conf.rec_monitor_freq = conf.rec_constraint_freq = conf.summary_freq
         conf.save_network_freq = _NEVER if plan.copy_to is None else trace.restart
         conf.save_in_background, conf.keep_checkpoints = False, 1
-        conf.save_every_minutes = conf.time_limit_minutes = None
         self._note_late_epoch(run)
 
     def _note_late_epoch(self, run: Run) -> None:

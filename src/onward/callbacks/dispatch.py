@@ -62,6 +62,13 @@ class Hooks:
             for name in _NAMES
         }
 
+    def has_users(self, name: str) -> bool:
+        """Whether a callback other than Onward's own has this hook."""
+        having = (
+            type(callback) for callback in self._callbacks.values() if _overrides(callback, name)
+        )
+        return any(not kind.__module__.startswith("onward.") for kind in having)
+
     def seed(self, name: str, place: int = 0) -> None:
         # Alike on all ranks, so that a hook which perturbs the weights keeps the replicas equal.
         run, hook = self._run, _NAMES.index(name)

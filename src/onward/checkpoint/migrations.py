@@ -35,17 +35,26 @@ def _optimizers_from_1(saved: dict[str, str]) -> dict[str, Any]:
     described = {}
     for name, phrase in saved.items():
         ((kind, sizes),) = _FORMAT_1_OPTIMIZER.findall(phrase)
-        described[name] = {"kind": kind, "group_sizes": json.loads(sizes)}
+        described[name] = {"kind": kind, "group_sizes": json.loads(sizes), "names": None}
     return described
+
+
+def _found_from_1(switches: dict[str, dict[str, bool]]) -> dict[str, Any]:
+    return {
+        name: {attribute: {"value": value, "in_place": False, "at_start": False}}
+        for attribute, values in switches.items()
+        for name, value in values.items()
+    }
 
 
 def _run_from_1(saved: dict[str, Any]) -> dict[str, Any]:
     return {
-        "progress": saved["progress"],
+        "progress": saved["progress"] | {"max_steps": None},
         "stepper": saved["stepper"],
-        "windows": saved["stepper"].pop("windows"),
-        "callback_changes": saved["adjustments"],
         "log": saved["journal"] | {"lines": 0, "former_bests": []},
+        "windows": [{"summary": sums, "console": {}} for sums in saved["stepper"].pop("windows")],
+        "added_groups": saved["adjustments"].pop("groups"),
+        "found": _found_from_1(saved["adjustments"]),
         "setting": _renamed(saved["setting"]),
     }
 

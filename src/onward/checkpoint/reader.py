@@ -55,10 +55,10 @@ class Checkpoint:
             saved = codec.decode(self.sections(rank)[section], get, like)
             return migrate(section, saved, self.manifest.format)
 
-    def model_layout(self) -> dict[str, tuple[str, list[int]] | None]:
+    def model_layout(self, section: str = MODEL) -> dict[str, tuple[str, list[int]] | None]:
         """The dtype and shape of each entry of the model; None for one that is no tensor."""
         with reading(self.path):
-            entries = codec.decode(self.sections()[MODEL], lambda node, _: _Described(node))
+            entries = codec.decode(self.sections()[section], lambda node, _: _Described(node))
             return {
                 name: (entry["dtype"], entry["shape"]) if isinstance(entry, _Described) else None
                 for name, entry in entries.items()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -48,11 +48,23 @@ def _moved(load: Callable[[], list[Microbatch]], device: torch.device) -> list[M
 def _one_step_ahead(steps: Steps, device: torch.device) -> Steps:
     """Copy the next step's batches through pinned memory, on a side stream, while this one runs."""
     side = torch.cuda.Stream(device)
-    upcoming: list[tuple[StepData, list[Microbatch]]] = []
+    upcoming: list[StepData | Exception] = []
 
     def send_next() -> None:
-        if (step_data := next(steps, None)) is None:
+        """An error waits for its own step's turn, which may never come."""
+        try:
+            step_data = next(steps, None)
+        except Exception as error:
+            upcoming.append(error)
             return
+        if step_data is not None:
+            try:
+                step_data.load = partial(receive, send(step_data))
+            except Exception as error:
+                step_data.load = partial(raise_later, error)
+            upcoming.append(step_data)
+
+    def send(step_data: StepData) -> list[Microbatch]:
         # The copy may reuse the memory of an earlier batch, so that batch's step must be over.
         # This also covers graph objects, whose tensors record_stream() couldn't reach.
         side.wait_stream(torch.cuda.current_stream(device))
@@ -60,7 +72,7 @@ def _one_step_ahead(steps: Steps, device: torch.device) -> Steps:
             microbatches = step_data.load()
             for microbatch in microbatches:
                 microbatch.batch = to_device(pinned(microbatch.batch), device)
-        upcoming.append((step_data, microbatches))
+        return microbatches
 
     def receive(microbatches: list[Microbatch]) -> list[Microbatch]:
         torch.cuda.current_stream(device).wait_stream(side)
@@ -70,6 +82,9 @@ def _one_step_ahead(steps: Steps, device: torch.device) -> Steps:
     with closing(steps):
         send_next()
         while upcoming:
-            step_data, microbatches = upcoming.pop()
-            step_data.load = partial(receive, microbatches)
-            yield step_data
+            following = upcoming.pop()
+            yield raise_later(following) if isinstance(following, Exception) else following
+
+
+def raise_later(error: Exception) -> NoReturn:
+    raise error

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from onward.runfolder.attempts import AttemptFile
 from onward.state.train_state import TrainState
@@ -42,6 +43,16 @@ class AttemptTracker:
             yield
         finally:
             self.end_lap(activity)
+
+    @property
+    def initial_weights(self) -> str | None:
+        return None if self._file is None else self._file.attempt.initial_weights
+
+    def note_check(self, **findings: Any) -> None:
+        """Set the Attempt's fields on how the resume's check came out."""
+        if self._file is not None:
+            vars(self._file.attempt).update(findings)
+            self._next_heartbeat = 0.0
 
     def note_checkpoint(self, step: int) -> None:
         """Written at once: by this the next start can tell that a checkpoint is missing."""

@@ -1,10 +1,22 @@
 """Saving a run as it goes."""
 
+from collections.abc import Callable
+
+from onward.checkpoint.contents import Contents
 from onward.checkpoint.writer import Background, Snapshots, write_checkpoint
 from onward.distributed import World
 from onward.fit.attempt import AttemptTracker
+from onward.fit.facts import setting_of
+from onward.fit.next_data import NextData
 from onward.fit.run_state import RunState
+from onward.fit.step_trace import NoTrace
 from onward.runfolder.folder import RunFolder
+from onward.state.sections import buffer_names
+
+_SMALL_STATE_BYTES = 2**28
+
+_Copy = tuple[Contents, Callable[[], object]]
+"""A state, and what to call before reading its tensors."""
 
 
 class Checkpointer:
@@ -18,6 +30,13 @@ class Checkpointer:
         """Have the step saved once its other tasks are done."""
         self.requested = True
 
+    def hold(self) -> bool:
+        """Keep the state as it is now, for `save` to write instead of the live one until `release`.
+        False if that would take memory that the user has asked to spare."""
+        return True
+
+    def release(self) -> None: ...
+
     def save(self) -> None:
         self.requested = False
 
@@ -30,30 +49,58 @@ class FolderCheckpointer(Checkpointer):
         self,
         folder: RunFolder,
         run_state: RunState,
+        next_data: NextData,
+        trace: NoTrace,
         attempt: AttemptTracker,
         exempt: frozenset[str],
     ) -> None:
         """`exempt` names the buffers that may hold non-finite values."""
         super().__init__()
         self._folder, self._run_state, self._attempt = folder, run_state, attempt
-        self._exempt, self._snapshots = exempt, Snapshots()
-        self._world = World.on_host("saving")
+        self._next_data, self._trace = next_data, trace
+        self._exempt, self._first_buffers = exempt, buffer_names(run_state.run.state)
+        self._snapshots, self._world = Snapshots(), World.on_host("saving")
+        self._held: _Copy | None = None
+
+    def hold(self) -> bool:
+        self.wait()
+        with self._attempt.timing("saving"):
+            run_state, self._held = self._run_state, None
+            contents = run_state.capture(trial=True)
+            size = sum(t.nbytes for tensors in contents.files.values() for t in tensors.values())
+            spares_memory = not run_state.run.conf.save_in_background
+            if not run_state.world.any(spares_memory and size > _SMALL_STATE_BYTES):
+                self._held = contents, self._snapshots.take(contents)
+        return self._held is not None
+
+    def release(self) -> None:
+        self._held = None
 
     def save(self) -> None:
         super().save()
         self.wait()  # There is one snapshot.
+        run = self._run_state.run
         with self._attempt.timing("saving"):
-            self._save()
+            contents, copied = self._held or self._capture()
+            self._trace.note_save([setting_of(run), []])
+        with self._attempt.timing("data"):
+            contents.add_plain("next_data", self._next_data.fingerprint())
+        with self._attempt.timing("saving"):
+            self._write(contents, copied)
 
     def wait(self) -> None:
         with self._attempt.timing("saving"):
             self.background.wait()
 
-    def _save(self) -> None:
+    def _capture(self) -> _Copy:
+        contents, conf = self._run_state.capture(), self._run_state.run.conf
+        return contents, self._snapshots.take(contents) if conf.save_in_background else bool
+
+    def _write(self, contents: Contents, copied: Callable[[], object]) -> None:
         folder, world, conf = self._folder, self._world, self._run_state.run.conf
-        contents = self._run_state.capture()
         bests = self._run_state.log.best_steps()  # Now: the run goes on while this is written.
-        copied = self._snapshots.take(contents) if conf.save_in_background else bool
+        # A buffer that has appeared since the start may be a mask too.
+        exempt = self._exempt | (buffer_names(self._run_state.run.state) - self._first_buffers)
 
         def finish() -> None:
             self._attempt.note_checkpoint(contents.step)
@@ -62,7 +109,7 @@ class FolderCheckpointer(Checkpointer):
         def write() -> None:
             copied()
             world.on_first(folder.flush)
-            write_checkpoint(folder.store.path(contents.step), contents, world, self._exempt)
+            write_checkpoint(folder.store.path(contents.step), contents, world, exempt)
             world.on_first(finish)
 
         if conf.save_in_background:

@@ -14,10 +14,10 @@ from onward.data.spec import Data
 from onward.errors import InputError
 from onward.metrics.scalars import Means
 from onward.state.progress import Progress
+from onward.state.scoring import scoring
 from onward.state.train_state import TrainState
 from onward.step.loss import Loss
 from onward.torchutil import rng
-from onward.torchutil.modules import evaluating
 from onward.torchutil.tree import detach, to_device
 
 
@@ -32,6 +32,8 @@ class Evaluator:
     ) -> None:
         self._losses, self._batching, self._state = losses, batching, state
         self._progress, self._hooks = progress, hooks
+        self.unlogged: dict[str, float] = {}
+        """The figures of a validation that a callback ended by raising."""
 
     @contextmanager
     def _batches(self, data: Data, cancelled: Callable[[], bool]) -> Iterator[Iterator[Microbatch]]:
@@ -54,9 +56,7 @@ class Evaluator:
 
         with ExitStack() as stack:
             stack.enter_context(closing(steps))
-            if state.average is not None and state.average.validate:
-                stack.enter_context(state.average.applied())
-            stack.enter_context(evaluating(state.model))
+            stack.enter_context(scoring(state))
             yield microbatches()
 
     def validate(self, data: Data, cancelled: Callable[[], bool] = bool) -> dict[str, float]:
@@ -68,7 +68,9 @@ class Evaluator:
                 self._validate_one(microbatch, means)
         figures = means.take(self._batching.world)
         metrics = {f"validation/{key}": value for key, value in figures.items()}
+        self.unlogged = metrics
         hooks.call("on_validation_end", metrics)
+        self.unlogged = {}
         return metrics
 
     def _validate_one(self, microbatch: Microbatch, means: Means) -> None:

@@ -1,6 +1,7 @@
 """What a resume compares with its checkpoint. The keys are saved, so they never change. Their
 wording is only for messages, and may."""
 
+import platform
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,7 @@ _WORDING = {
     "ranks": "the number of ranks",
     "threads": "the number of threads",
     "device": "the device",
+    "hardware": "the processor",
 }
 _VALUE_WORDING = {"sequential": "not shuffled", "stream": "a stream's"}
 
@@ -35,11 +37,21 @@ def setting_of(run: Run) -> dict[str, Any]:
         "ranks": run.world_size,
         "threads": torch.get_num_threads(),
         "device": run.device.type,
+        "hardware": _hardware(run.device),
         "torch": str(torch.__version__),
         "batch_size": conf.batch_size,
         "autocast": conf.amp_dtype if conf.amp else "off",
         "grad_clip_max_norm": conf.grad_clip_max_norm,
     }
+
+
+def _hardware(device: torch.device) -> str:
+    """Libraries choose their kernels by it."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    known: Any = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.11 may not have it
+    name = known.get("cpu_name", platform.machine())
+    return f"{name} ({torch.backends.cpu.get_cpu_capability()})"
 
 
 def changes_between(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

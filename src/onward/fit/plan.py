@@ -13,6 +13,7 @@ from onward.data.batching import Batching
 from onward.data.spec import Data
 from onward.distributed import World, is_sharded
 from onward.loggers import Logger
+from onward.state.inventory import Inventory
 from onward.state.train_state import TrainState
 from onward.step.loss import Loss, LossFn
 from onward.torchutil.modules import without_replica_wrapper
@@ -44,6 +45,11 @@ class Plan:
             training=True,
             lockstep=any(map(is_sharded, self.state.model.parameters())),
         )
+
+    def inventory(self) -> Inventory:
+        inventory = Inventory(self.state, self.loss_fns)
+        inventory.owners["config/training"] = self.conf  # A callback may change a cadence.
+        return inventory
 
     def loss(self, name: str, function: LossFn) -> Loss:
         model = without_replica_wrapper(self.state.model)

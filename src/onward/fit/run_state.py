@@ -10,60 +10,85 @@ from onward.checkpoint.contents import Contents
 from onward.checkpoint.reader import Checkpoint
 from onward.data.feed import Feed
 from onward.distributed import World
+from onward.errors import InputError, some, warn
 from onward.fit.facts import setting_of
 from onward.fit.folder_start import NEW_RUN
+from onward.fit.plan import Plan
 from onward.fit.run_log import RunLog
 from onward.fit.windows import Windows
 from onward.state import sections
+from onward.state.found import FoundState
+from onward.state.inventory import Inventory
 from onward.state.progress import Progress
-from onward.state.switches import CallbackChanges
+from onward.state.structure import Structure
 from onward.step.stepper import Stepper
 
 
 @dataclass(frozen=True)
 class RunState:
+    plan: Plan
     run: Run
     world: World
     identity: Mapping[str, Any]
     progress: Progress
     stepper: Stepper
     windows: Windows
-    callback_changes: CallbackChanges
+    found: FoundState
+    structure: Structure
     log: RunLog
     hooks: Hooks
 
     def capture(self, *, trial: bool = False) -> Contents:
-        """A `trial` only finds out whether the state can be saved."""
+        """A `trial` is one that the callbacks must not count as a save."""
         self.stepper.raise_if_nonfinite()
         own = {
             "callbacks": self.hooks.collect_states(trial=trial),
             "stream": self.progress.position,
         }
+        inventory = self.plan.inventory()
+        self._require_a_way_back(inventory)
         loop = {
             "progress": self.progress.state_dict(self.log.criterion.conf),
             "stepper": self.stepper.state_dict(),
             "windows": self.windows.state_dict(),
-            "callback_changes": self.callback_changes.state_dict(),
+            "added_groups": self.structure.added_groups(inventory),
             "log": self.log.state_dict(),
             "setting": setting_of(self.run),
         }
         shared = {"run": loop, "identity": self.identity}
-        contents = sections.capture(self.run.state, self.world.rank, shared, own)
+        contents = sections.capture(inventory, self.found, self.world.rank, shared, own)
         if (best := self.log.best).step is not None:
             contents.best = {"metric": best.metric, "value": best.value, "step": best.step}
         return contents
+
+    def _require_a_way_back(self, inventory: Inventory) -> None:
+        if not (lost := self.structure.lost_at_a_resume(inventory)):
+            return
+        problem = (
+            f"The run has added, removed or changed {some(lost)}, and the script doesn't build "
+            "the model that way. A resume needs a callback that makes the same change in "
+            "on_fit_start, where run.step is the resumed step."
+        )
+        if not self.hooks.has_users("on_fit_start"):
+            raise InputError(f"Step {self.run.step} can't be saved. {problem}")
+        warn(problem)
+        self.structure.accept(inventory)
 
     def restore(self, checkpoint: Checkpoint, loop: Mapping[str, Any], feed: Feed) -> None:
         """`loop` is the checkpoint's section "run"."""
         state, rank = self.run.state, sections.saved_rank(checkpoint, self.world)
         in_place = 0 < state.step == checkpoint.manifest.step  # a second fit() in this process
-        self.callback_changes.load_state_dict(loop["callback_changes"], apply=not in_place)
-        sections.check_model(state, checkpoint, NEW_RUN)
+        restore = sections.Restore(checkpoint, self.world, self.plan.inventory)
+        restore.prune(state)
+        self.structure.add_groups(self.plan.inventory(), loop["added_groups"])
+        restore.order_optimizers()
+        restore.check(NEW_RUN)
         position = checkpoint.read("stream", rank=rank)
         feed.check_position(position)
-        sections.restore(state, checkpoint, self.world)
+        restore.load(self.found, switches=not in_place)
         self.progress.start(position)
         self.stepper.load_state_dict(loop["stepper"], in_place=in_place)
         self.windows.load_state_dict(loop["windows"])
         self.log.load_state_dict(loop["log"])
         self.hooks.load_states(checkpoint.read("callbacks", rank=rank))
+        self.structure.accept(self.plan.inventory())

@@ -27,11 +27,15 @@ class Windows:
             figures.setdefault(key, value)
         return {f"train/{key}": value for key, value in figures.items()}
 
+    def has_figures(self, window: str) -> bool:
+        return bool(self._means[window].sums)
+
     def state_dict(self) -> list[Any]:
-        return self._world.gather(self._means["summary"].on_host())
+        return self._world.gather({name: means.on_host() for name, means in self._means.items()})
 
     def load_state_dict(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
-        if len(by_rank) == self._world.size:
-            self._means["summary"] = Means(by_rank[self._world.rank])
-        elif self._world.rank == 0:
-            self._means["summary"] = Means.of(by_rank)
+        for name in self._means:
+            if len(by_rank) == self._world.size:
+                self._means[name] = Means(by_rank[self._world.rank][name])
+            elif self._world.rank == 0:
+                self._means[name] = Means.of(windows[name] for windows in by_rank)

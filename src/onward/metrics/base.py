@@ -135,3 +135,11 @@ def _over_ranks(compute: Callable[..., Any]) -> Callable[..., Any]:
             vars(self).update(own, _reduced=False)
 
     return wrapped
+
+
+def merge_states(metric: Metric, other: Mapping[str, Any]) -> None:
+    """Add to `metric` another rank's states, as `compute` would."""
+    for name, kind in metric._reductions.items():
+        if other.get(name) is not None:
+            mine = getattr(metric, name)
+            metric._set(name, other[name] if mine is None else _REDUCTIONS[kind](mine, other[name]))

@@ -25,9 +25,10 @@ from onward.physics.fields import Fields, named_tensors, shaped_like
 from onward.physics.output import FORMATS, check_formats, require_writers, write_fields
 from onward.physics.tables import add_row
 from onward.runfolder.folder import RunFolder
+from onward.state.scoring import scoring
 from onward.step.loss import Loss, LossFn
 from onward.torchutil import rng
-from onward.torchutil.modules import evaluating, without_replica_wrapper
+from onward.torchutil.modules import without_replica_wrapper
 from onward.torchutil.tree import leaves, to_device
 
 Predict = Callable[[Any, Tensor], Any]
@@ -85,9 +86,7 @@ def _observing(run: Run) -> Iterator[nn.Module]:
     with ExitStack() as stack:
         stack.enter_context(rng.preserved(run.device))
         rng.seed_all(rng.derive(run.conf.seed, rng.Purpose.HOOK, run.step, _SEED_PLACE), run.device)
-        if state.average is not None and state.average.validate:
-            stack.enter_context(state.average.applied())
-        stack.enter_context(evaluating(state.model))
+        stack.enter_context(scoring(state))
         stack.enter_context(torch.enable_grad())
         yield without_replica_wrapper(state.model)
 

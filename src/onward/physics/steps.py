@@ -5,11 +5,13 @@ are a function of its number, and whichever pass or rank gets some slots takes t
 constraint's points. So the Trainer needs to know nothing of constraints, and saves nothing.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
@@ -18,6 +20,7 @@ from onward.data.spec import Data
 from onward.errors import InputError
 from onward.physics.constraints import Sample, Term
 from onward.torchutil import rng
+from onward.torchutil.tree import leaves
 
 
 @dataclass
@@ -29,6 +32,9 @@ class Share:
     """What a term's mean over its part counts for. The Trainer weighs a batch by its slots, but
     points seldom divide evenly over those."""
     held_out: bool
+    problem: list[float]
+    """Sums over every term's weight, target and fixed points. A resume compares its next batch with
+    the checkpoint's, and by these it notices a change to any part of the problem."""
 
 
 @contextmanager
@@ -41,10 +47,16 @@ def naming(name: str) -> Iterator[None]:
         raise
 
 
+def _sum_of(term: Term) -> float:
+    numbers = (leaf for _, leaf in leaves(vars(term)) if isinstance(leaf, float | torch.Tensor))
+    return math.fsum(float(torch.as_tensor(leaf, dtype=torch.float64).sum()) for leaf in numbers)
+
+
 class Steps:
     def __init__(self, terms: Mapping[str, Term], conf: TrainingConf, *, held_out: bool) -> None:
         self._terms, self._conf, self._held_out = terms, conf, held_out
         self._slots = conf.batch_size * conf.grad_agg_freq
+        self._problem = [_sum_of(term) for term in terms.values()]
         self._latest: dict[str, tuple[int, Sample]] = {}
 
     def as_data(self) -> Data:
@@ -77,7 +89,7 @@ class Steps:
 
     def _collate(self, slots: list[int]) -> Share:
         step, first = divmod(slots[0], self._slots)
-        share = Share({}, {}, self._held_out)
+        share = Share({}, {}, self._held_out, self._problem)
         for name in self._terms:
             whole = self.sample(name, step)
             # Rounded up, so that a step's first batch has some of every constraint.

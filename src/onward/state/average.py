@@ -5,68 +5,130 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from onward.distributed.shards import local
+from onward.checkpoint.stats import RECORD_KEYS
+from onward.distributed.shards import is_sharded, local
 from onward.errors import InputError
-from onward.torchutil.modules import bare_name, reshard
+from onward.torchutil.modules import Buffers, bare_name, reshard
 from onward.torchutil.private import lerp_each
 
 
 class WeightAverage:
     """After each applied update, `average = decay * average + (1 - decay) * weights`.
 
-    Pass it to `TrainState(..., average=...)`. It starts from the weights before the first update
-    and covers the parameters; buffers stay the live model's. With `validate`, validation and
-    prediction see the averaged weights.
+    Pass it to `TrainState(..., average=...)`. It starts from the weights before the first update.
+    It covers the parameters that train, and the buffers of real numbers, such as BatchNorm's
+    statistics. With `validate`, validation and prediction see the averaged weights.
     """
 
     def __init__(self, model: nn.Module, decay: float = 0.999, *, validate: bool = True) -> None:
         if not 0 <= decay < 1:
             raise InputError(f"decay must be at least 0 and below 1, not {decay!r}.")
         self.decay, self.validate = decay, validate
-        self._model = model
-        self._pairs: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._model, self._started = model, False
+        # By place, because a module may replace a buffer instead of changing it.
+        self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
+        self._parameters: dict[int, tuple[Tensor, Tensor]] = {}
+        self._frozen: list[Tensor] = []
 
     def start(self, *, again: bool = False) -> None:
         """Begin at the model's present weights, unless there is an average already."""
-        if self._pairs and not again:
-            return
-        self._pairs = {}
-        for weight in self._model.parameters():
-            if weight.is_floating_point() or weight.is_complex():
-                # In half precision, a thousandth of a change would round to nothing.
-                dtype = torch.promote_types(weight.dtype, torch.float32)
-                self._pairs[id(weight)] = (weight, weight.detach().to(dtype, copy=True))
+        if again or not self._started:
+            self._started, self._parameters = True, {}
+            self._frozen = [*filter(_is_real, self._model.parameters())]
+            places = Buffers([self._model], ignore=RECORD_KEYS).places
+            self._buffers = {
+                place: _precise_copy(buffer)
+                for place in places
+                if _is_real(buffer := getattr(*place)) and _can_be_averaged(buffer)
+            }
+        self.include_unfrozen()
+
+    def include_unfrozen(self) -> None:
+        """Call this before an update. Until it trains, a parameter is its own average."""
+        if any(p.requires_grad or p.grad is not None for p in self._frozen):
+            self._include([p for p in self._frozen if p.requires_grad or p.grad is not None])
+
+    def _include(self, parameters: list[Tensor]) -> None:
+        self._parameters |= {id(p): (p, _precise_copy(p)) for p in parameters}
+        self._frozen = [p for p in self._frozen if id(p) not in self._parameters]
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each tensor of the model with its average."""
+        buffers = []
+        for place, mean in [*self._buffers.items()]:
+            if (buffer := getattr(*place, None)) is not None and buffer.shape == mean.shape:
+                buffers.append((buffer, mean))
+            else:  # One that grows or goes has no average.
+                del self._buffers[place]
+        return [*self._parameters.values(), *buffers]
 
     def update(self) -> None:
         self.start()
-        pairs = [(local(weight), local(mean)) for weight, mean in self._pairs.values()]
-        weights = [weight.to(mean.dtype) for weight, mean in pairs]
-        lerp_each([mean for _, mean in pairs], weights, 1 - self.decay)
+        if pairs := [(local(live), local(mean)) for live, mean in self._pairs()]:
+            ends = [live.to(mean.dtype) for live, mean in pairs]
+            lerp_each([mean for _, mean in pairs], ends, 1 - self.decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Give the model the averaged weights for the length of the block."""
-        live = [local(weight).clone() for weight, _ in self._pairs.values()]
+        pairs = self._pairs()
+        kept = [local(live).clone() for live, _ in pairs]
         try:
-            for weight, mean in self._pairs.values():
-                local(weight).copy_(local(mean))
+            for live, mean in pairs:
+                local(live).copy_(local(mean))
             yield
         finally:
             reshard(self._model)
-            for (weight, _), kept in zip(self._pairs.values(), live, strict=True):
-                local(weight).copy_(kept)
+            for (live, _), before in zip(pairs, kept, strict=True):
+                local(live).copy_(before)
 
-    def state_dict(self) -> dict[str, torch.Tensor]:
-        """The averaged parameters under the bare model's names."""
+    def _named(self) -> dict[str, Tensor]:
+        model = self._model
+        named = (
+            *model.named_parameters(remove_duplicate=False),
+            *model.named_buffers(remove_duplicate=False),
+        )
+        return {bare_name(model, name): tensor for name, tensor in named}
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The averages under the bare model's names, but for buffers that equal theirs."""
         self.start()
-        return {
-            bare_name(self._model, name): self._pairs[id(weight)][1]
-            for name, weight in self._model.named_parameters(remove_duplicate=False)
-            if id(weight) in self._pairs
+        means = {
+            id(live): mean
+            for live, mean in self._pairs()
+            if id(live) in self._parameters or not _equal(live, mean)
         }
+        return {name: means[id(t)] for name, t in self._named().items() if id(t) in means}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for name, mean in self.state_dict().items():
-            local(mean).copy_(local(state[name]))
+        """Call this once the model has its own state: what `state` lacks equals that."""
+        self.start()
+        saved = {id(t): local(state[name]) for name, t in self._named().items() if name in state}
+        # Format 1 holds the frozen parameters too.
+        self._include([p for p in self._frozen if id(p) in saved and not _equal(p, saved[id(p)])])
+        for live, mean in self._pairs():
+            local(mean).copy_(saved.get(id(live), local(live)))
+
+
+def _equal(live: Tensor, mean: Tensor) -> bool:
+    """False for a shard, as one rank can't tell for the others."""
+    return not is_sharded(live) and torch.equal(live.detach().to(mean), mean)
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _can_be_averaged(buffer: Tensor) -> bool:
+    """Not a mask of infinities, a sparse or an expanded tensor, or one of 8-bit numbers."""
+    plain = (
+        buffer.layout == torch.strided and buffer.element_size() > 1 and 0 not in buffer.stride()
+    )
+    return plain and bool(local(buffer).isfinite().all())
+
+
+def _precise_copy(tensor: Tensor) -> Tensor:
+    # In half precision, a thousandth of a change would round to nothing.
+    return tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)

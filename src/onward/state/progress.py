@@ -18,6 +18,10 @@ class StepResult:
     updated = False
     weight: Scalar = 0
     images = videos = 0
+    # For the trace: the weighted losses, and the first gradient norm and learning rate.
+    loss: Scalar = 0.0
+    norm: Scalar | None = None
+    rate: Scalar = 0.0
 
     def __init__(self) -> None:
         self.means: list[Means] = []
@@ -121,6 +125,7 @@ class Progress:
     def state_dict(self, stop: StopCriterionConf) -> dict[str, Any]:
         return {
             "stop_conf": asdict(stop),
+            "max_steps": self.max_steps,
             "epoch": self.epoch,
             "ends_epoch": self.ends_epoch,
             "stopped_by": self.stopped_by,

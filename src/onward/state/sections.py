@@ -1,41 +1,25 @@
 """How a TrainState maps to the sections of a checkpoint."""
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import torch
 from torch import nn
 
 from onward.checkpoint.contents import MODEL, Contents
 from onward.checkpoint.layout import layout, layout_differences
 from onward.checkpoint.reader import Checkpoint
 from onward.distributed import World
-from onward.errors import CheckpointError, InputError, some, warn
-from onward.state.average import WeightAverage
-from onward.state.record import Record
+from onward.distributed.shards import local
+from onward.errors import CheckpointError, InputError, some, warn, warn_of_change
+from onward.state import optimizer_state
+from onward.state.found import FoundState, Saved
+from onward.state.inventory import Inventory, State, joined, replicated_modules, section
+from onward.state.metric_states import merge_metric_states
+from onward.state.scoring import eval_weights
+from onward.state.structure import prune_as_saved
 from onward.torchutil.modules import bare_name, bare_state, load_bare_state
-from onward.torchutil.optimizers import by_name, parameters_of
+from onward.torchutil.optimizers import by_name
 from onward.torchutil.private import sizes_its_own_buffers
-
-
-class State(Protocol):
-    """The parts of a TrainState."""
-
-    model: nn.Module
-    optimizer: Any
-    scheduler: Any
-    extras: dict[str, Any]
-    average: WeightAverage | None
-    record: Record
-    step: int
-
-
-def replicated_modules(state: State) -> list[nn.Module]:
-    return [state.model, *(part for part in state.extras.values() if isinstance(part, nn.Module))]
-
-
-def section(kind: str, name: str) -> str:
-    return f"{kind}/{name}" if name else kind
 
 
 def check_parts(state: State) -> None:
@@ -60,79 +44,45 @@ def check_parts(state: State) -> None:
 
 
 def capture(
-    state: State,
+    inventory: Inventory,
+    found: FoundState,
     rank: int,
     shared: Mapping[str, Any] | None = None,
     own: Mapping[str, Any] | None = None,
 ) -> Contents:
     """The state, with any further sections, ready to be written."""
-    shared, own = dict(shared or {}), dict(own or {})
+    state, shared, own = inventory.state, dict(shared or {}), dict(own or {})
+    if scored := eval_weights(state):
+        shared["eval_weights"] = scored
     shared[MODEL] = bare_state(state.model)
+    shared["trained"] = inventory.trained_elsewhere()
     shared["record"] = state.record.state_dict()
-    shared["optimizers"] = _describe_optimizers(state)
+    shared["optimizers"] = optimizer_state.describe(inventory)
     for kind, parts in (("optimizer", state.optimizer), ("scheduler", state.scheduler)):
         shared |= {section(kind, name): part.state_dict() for name, part in by_name(parts).items()}
     if state.average is not None:
         shared["average"] = state.average.state_dict()
+        shared["average_is_scored"] = state.average.validate
     for name, extra in state.extras.items():
         # A module is a replica, like the model. Anything else may differ from rank to rank.
         if isinstance(extra, nn.Module):
             shared[f"extras/{name}"] = bare_state(extra)
         else:
             own[f"extras/{name}"] = extra.state_dict()
+    own["found"] = found.state_dict(inventory)
     return Contents(state.step, state.record.stats, shared, own, rank)
 
 
 def nonfinite_buffers(state: State, contents: Contents) -> frozenset[str]:
     """Buffers that hold an infinity by design, such as an attention mask."""
     named = state.model.named_parameters(remove_duplicate=False)
-    trained = {bare_name(state.model, name) for name, weight in named if weight.requires_grad}
+    trained = {bare_name(state.model, name) for name, p in named if p.requires_grad}
     return frozenset(contents.nonfinite_weights(but=frozenset(trained)))
 
 
-def _describe_optimizers(state: State) -> dict[str, dict[str, Any]]:
-    return {
-        name: {
-            "kind": type(optimizer).__name__,
-            "group_sizes": [len(group["params"]) for group in optimizer.param_groups],
-        }
-        for name, optimizer in by_name(state.optimizer).items()
-    }
-
-
-def _in_words(optimizer: Mapping[str, Any] | None) -> str:
-    return (
-        "{kind} with groups of {group_sizes} tensors".format(**optimizer) if optimizer else "absent"
-    )
-
-
-def _self_sizing_buffers(model: nn.Module) -> set[str]:
-    """Those of modules that load their state in their own way, as torch's quantizers do."""
-    return {
-        bare_name(model, name)
-        for prefix, module in model.named_modules()
-        if sizes_its_own_buffers(module)
-        for name, _ in module.named_buffers(prefix, recurse=False)
-    }
-
-
-def check_model(state: State, checkpoint: Checkpoint, remedy: str) -> None:
-    """Refuse a checkpoint of another model or other optimizers, before anything is changed."""
-    stored, built = checkpoint.model_layout(), dict(layout(bare_state(state.model)))
-    built |= {
-        name: stored[name]
-        for name in _self_sizing_buffers(state.model) & built.keys() & stored.keys()
-    }
-    problems = layout_differences(stored, built)
-    saved, now = checkpoint.read("optimizers"), _describe_optimizers(state)
-    problems += [
-        f"{section('optimizer', name)} was {_in_words(saved.get(name))} "
-        f"but is now {_in_words(now.get(name))}"
-        for name in saved | now
-        if saved.get(name) != now.get(name)
-    ]
-    if problems:
-        raise CheckpointError(f"{checkpoint.path} doesn't fit: {some(problems)}. {remedy}")
+def buffer_names(state: State) -> frozenset[str]:
+    named = state.model.named_buffers(remove_duplicate=False)
+    return frozenset(bare_name(state.model, name) for name, _ in named)
 
 
 def saved_rank(checkpoint: Checkpoint, world: World) -> int:
@@ -140,28 +90,122 @@ def saved_rank(checkpoint: Checkpoint, world: World) -> int:
     return world.rank if checkpoint.manifest.ranks == world.size else 0
 
 
-def restore(state: State, checkpoint: Checkpoint, world: World) -> None:
-    """Restore all but the schedulers, which the Trainer treats with more care."""
-    saved = checkpoint.sections()
-    _restore_module(state.model, checkpoint, MODEL)
-    for name, optimizer in by_name(state.optimizer).items():
-        _restore_optimizer(optimizer, checkpoint, section("optimizer", name))
-    state.step = checkpoint.manifest.step
-    state.record.load_state_dict(checkpoint.read("record"))
-    parts = {f"extras/{name}": extra for name, extra in state.extras.items()}
-    if state.average is not None:
-        parts["average"] = state.average
-    for name, part in parts.items():
-        if name not in saved:
-            warn(f"{checkpoint.path} has no {name}, which therefore starts afresh.")
-        elif isinstance(part, nn.Module):
-            _restore_module(part, checkpoint, name)
-        else:
-            rank = 0 if part is state.average else saved_rank(checkpoint, world)
-            part.load_state_dict(checkpoint.read(name, rank=rank, like=part.state_dict()))
-    optional = (name for name in saved if name.startswith("extras/") or name == "average")
-    if unused := [name for name in optional if name not in parts]:
-        warn(f"{checkpoint.path} holds {some(unused)}, which this TrainState has no place for.")
+class Restore:
+    """Restoring all but the schedulers, which the Trainer treats with more care.
+
+    `take_inventory` is asked anew whenever the objects may have changed.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, world: World, take_inventory: Callable[[], Inventory]
+    ) -> None:
+        self._checkpoint, self._world, self._take_inventory = checkpoint, world, take_inventory
+        self._rank, self._sections = saved_rank(checkpoint, world), checkpoint.sections()
+
+    def _trained(self) -> dict[str, Any]:
+        return self._checkpoint.read("trained", borrow=True) if "trained" in self._sections else {}
+
+    def _found(self, *, borrow: bool = False) -> Saved:
+        if "found" in self._sections:
+            return self._checkpoint.read("found", rank=self._rank, borrow=borrow)  # type: ignore[no-any-return]
+        # Format 1 kept only what is frozen or in eval mode.
+        return self._checkpoint.read("run")["found"] if "run" in self._sections else {}
+
+    def prune(self, state: State) -> None:
+        for prefix, module in replicated_modules(state).items():
+            if (name := prefix.removesuffix(".") or MODEL) in self._sections:
+                prune_as_saved(module, self._checkpoint.model_layout(name))
+
+    def order_optimizers(self) -> None:
+        inventory = self._take_inventory()
+        renamed = optimizer_state.renames(inventory, self._trained())
+        optimizer_state.put_in_saved_order(inventory, self._checkpoint.read("optimizers"), renamed)
+
+    def check(self, remedy: str) -> None:
+        """Refuse a checkpoint of another model or other optimizers, before any state is loaded."""
+        checkpoint, inventory = self._checkpoint, self._take_inventory()
+        model = inventory.state.model
+        stored, built = dict(checkpoint.model_layout()), dict(layout(bare_state(model)))
+        found = {
+            joined(name, key) for name, keys in self._found(borrow=True).items() for key in keys
+        }
+        for name in found | (_self_sizing_buffers(model) & built.keys() & stored.keys()):
+            stored.pop(name, None), built.pop(name, None)
+        renamed = optimizer_state.renames(inventory, self._trained())
+        problems = layout_differences(stored, built)
+        problems += optimizer_state.differences(inventory, checkpoint.read("optimizers"), renamed)
+        if problems:
+            raise CheckpointError(f"{checkpoint.path} doesn't fit: {some(problems)}. {remedy}")
+
+    def load(self, found: FoundState, *, switches: bool = True) -> None:
+        """Without `switches`, what is frozen or in eval mode stays as it is."""
+        checkpoint, inventory = self._checkpoint, self._take_inventory()
+        state = inventory.state
+        if state.average is not None:
+            state.average.start()  # It covers the buffers that the model is built with.
+        # Now for the buffers' shapes, which state dicts need, and below for each rank's values.
+        found.load_state_dict(inventory, self._found(), switches=switches)
+        parts = {f"extras/{name}": extra for name, extra in state.extras.items()}
+        parts |= {} if state.average is None else {"average": state.average}
+        self._warn_of_unmatched(parts)
+        parts = {MODEL: state.model} | {k: v for k, v in parts.items() if k in self._sections}
+        for name, module in parts.items():
+            if isinstance(module, nn.Module):
+                self._load_module(module, name)
+        self._load_trained(inventory)
+        for name, optimizer in by_name(state.optimizer).items():
+            optimizer_state.restore(optimizer, checkpoint, section("optimizer", name))
+        found.load_state_dict(inventory, saved := self._found(), switches=switches)
+        state.step = checkpoint.manifest.step
+        state.record.load_state_dict(checkpoint.read("record"))
+        for name, part in parts.items():
+            if name == "average":
+                part.load_state_dict(
+                    checkpoint.read(name, like=bare_state(state.model), borrow=True)
+                )
+            elif not isinstance(part, nn.Module):
+                part.load_state_dict(checkpoint.read(name, rank=self._rank, like=part.state_dict()))
+        if checkpoint.manifest.ranks != self._world.size:
+            merge_metric_states(inventory, checkpoint, self._world)
+        found.keep_saving(inventory, saved)
+
+    def _warn_of_unmatched(self, parts: Mapping[str, Any]) -> None:
+        path = self._checkpoint.path
+        for name in parts:
+            if name not in self._sections:
+                warn_of_change(f"{path} has no {name}, which therefore starts afresh.")
+        optional = (n for n in self._sections if n.startswith("extras/") or n == "average")
+        if unused := [name for name in optional if name not in parts]:
+            warn_of_change(f"{path} holds {some(unused)}, which this TrainState has no place for.")
+
+    def _load_module(self, module: nn.Module, name: str) -> None:
+        checkpoint, current = self._checkpoint, bare_state(module)
+        # A module copies its tensors, but may keep anything else, such as a metric's list of them.
+        borrow = all(
+            entry and not key.endswith("_extra_state") for key, entry in layout(current).items()
+        )
+        saved = checkpoint.read(name, like=current, borrow=borrow)
+        try:
+            load_bare_state(module, saved)
+        except (KeyError, RuntimeError) as error:
+            raise CheckpointError(
+                f"The {name} in {checkpoint.path} doesn't fit: {error}"
+            ) from error
+
+    def _load_trained(self, inventory: Inventory) -> None:
+        now = inventory.trained_elsewhere()
+        renamed = optimizer_state.renames(inventory, self._trained())
+        if renamed:
+            saved = self._checkpoint.read(
+                "trained", like={old: now[new] for new, old in renamed.items()}
+            )
+            for new, old in renamed.items():
+                local(now[new]).copy_(local(saved[old]))
+        if absent := [name for name in now if name not in renamed]:
+            warn_of_change(
+                f"{self._checkpoint.path} doesn't hold {some(absent)}, which an optimizer trains "
+                "outside the model. That starts afresh, and is saved from now on."
+            )
 
 
 def restore_schedulers(state: State, checkpoint: Checkpoint) -> None:
@@ -172,27 +216,11 @@ def restore_schedulers(state: State, checkpoint: Checkpoint) -> None:
             warn(f"{checkpoint.path} has no {key}, which therefore starts afresh.")
 
 
-def _restore_module(module: nn.Module, checkpoint: Checkpoint, name: str) -> None:
-    current = bare_state(module)
-    # A module copies its tensors, but may keep whatever its get_extra_state() returned.
-    borrow = not any(key.endswith("_extra_state") for key in current)
-    saved = checkpoint.read(name, like=current, borrow=borrow)
-    try:
-        load_bare_state(module, saved)
-    except (KeyError, RuntimeError) as error:
-        raise CheckpointError(f"The {name} in {checkpoint.path} doesn't fit: {error}") from error
-
-
-def _restore_optimizer(optimizer: Any, checkpoint: Checkpoint, name: str) -> None:
-    parameters = parameters_of(optimizer)
-    saved = checkpoint.read(name, like={"state": dict(enumerate(parameters))})
-    optimizer.load_state_dict(saved)
-    # torch casts all state but "step" to its parameter's dtype. That would round float32 moments
-    # of bfloat16 weights, and change the arithmetic of NAdam's and ASGD's scalars.
-    for index, entries in saved.get("state", {}).items():
-        if isinstance(index, int) and isinstance(entries, Mapping):
-            loaded = optimizer.state[parameters[index]]
-            for key, value in entries.items():
-                cast = loaded.get(key)
-                if isinstance(cast, torch.Tensor) and cast.dtype != value.dtype and key != "step":
-                    loaded[key] = value.to(cast.device)
+def _self_sizing_buffers(model: nn.Module) -> set[str]:
+    """Those of modules that load their state in their own way, as torch's quantizers do."""
+    return {
+        bare_name(model, name)
+        for prefix, module in model.named_modules()
+        if sizes_its_own_buffers(module)
+        for name, _ in module.named_buffers(prefix, recurse=False)
+    }

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from onward.errors import InputError, warn
 from onward.files import surviving
 from onward.state import sections
 from onward.state.average import WeightAverage
+from onward.state.found import FoundState
+from onward.state.inventory import Inventory
 from onward.state.record import Record
 
 
@@ -46,6 +49,7 @@ class TrainState:
         self.extras = dict(extras or {})
         self.record = Record(model)
         sections.check_parts(self)
+        self._found = FoundState(Inventory(self))
 
     def train(self) -> None:
         self.model.train()
@@ -71,7 +75,7 @@ class TrainState:
         if sharded or World().rank == 0:
             world = World.on_host() if sharded else World(alone=True)
             self.record.adopt_buffers()
-            contents = sections.capture(self, world.rank)
+            contents = sections.capture(Inventory(self), self._found, world.rank)
             write_checkpoint(path, contents, world, sections.nonfinite_buffers(self, contents))
 
     def restore_checkpoint(self, path: str | os.PathLike[str]) -> None:
@@ -85,8 +89,11 @@ class TrainState:
             return
         device = next((p.device for p in self.model.parameters()), torch.device("cpu"))
         checkpoint = Checkpoint(store.locate(Path(path)), device)
-        sections.check_model(self, checkpoint, "Build the model as it was when it was saved.")
-        sections.restore(self, checkpoint, World())
+        restore = sections.Restore(checkpoint, World(), partial(Inventory, self))
+        restore.prune(self)
+        restore.order_optimizers()
+        restore.check("Build the model as it was when it was saved.")
+        restore.load(self._found)
         sections.restore_schedulers(self, checkpoint)
 
 

@@ -41,7 +41,7 @@ class GradientCheck:
         if (limit := self._conf.grad_clip_max_norm) is not None:
             factor = (limit / (norm + 1e-6)).clamp(max=1.0)
             gradients.multiply(found, factor.item() if factor.is_cpu else factor)
-            tally.norm = norm
+        tally.norm = norm
 
     def first_missed(self) -> int | None:
         """The first step whose update was applied although it wasn't finite."""

@@ -10,8 +10,8 @@ from onward.data.batching import Microbatch
 from onward.distributed.world import World, broadcast_from_first
 from onward.errors import NonFiniteError, some
 from onward.metrics.scalars import as_scalar
+from onward.state.inventory import replicated_modules
 from onward.state.progress import StepResult
-from onward.state.sections import replicated_modules
 from onward.state.train_state import TrainState
 from onward.step.objective import Objective, may_skip
 from onward.step.tally import Tally, Verdict
@@ -30,18 +30,20 @@ class Stepper:
         """`indices_of(step)` gives a step's examples for an error message, or None."""
         self._state, self._objectives, self._conf = state, objectives, conf
         self._world, self._indices_of = world, indices_of
-        self._buffers = Buffers(replicated_modules(state), ignore=RECORD_KEYS)
+        self._buffers = Buffers(replicated_modules(state).values(), ignore=RECORD_KEYS)
         self._may_skip = may_skip(conf)
         self._skipped_steps = 0
         self._rates: list[list[Any]] = [[] for _ in objectives]
 
     def step(self, microbatches: list[Microbatch], examples: int) -> StepResult:
         state, result, skipped = self._state, StepResult(), False
+        if state.average is not None:
+            state.average.include_unfrozen()
         for turn, objective in enumerate(self._objectives):
             self._rates[turn] = objective.update.rates()
             if len(self._objectives) > 1 and _is_frozen(objective):
                 continue
-            buffers = [buffer.clone() for buffer in self._buffers] if self._may_skip else []
+            buffers = self._buffers.copies() if self._may_skip else []
             tally = objective.optimize(state.step, microbatches, examples)
             if tally.verdict is Verdict.APPLY:
                 result.updated = True
@@ -56,7 +58,10 @@ class Stepper:
                     self._add_norm(objective, tally)
                 result.means.append(tally.means)
             if turn == 0:
-                result.weight = tally.weight
+                result.weight, result.loss, result.norm = tally.weight, tally.total, tally.norm
+                result.rate = self._rates[0][0] if self._rates[0] else 0.0
+            else:
+                result.loss = result.loss + tally.total
 
         if self._world.size > 1:
             # Rank 0's buffers are the ones that are saved, so all go on from those, as in DDP.
@@ -69,12 +74,13 @@ class Stepper:
     def _skip(self, tally: Tally, buffers: list[Any]) -> None:
         if tally.verdict is Verdict.NONFINITE and self._conf.on_nonfinite == "stop":
             raise self._nonfinite(self._state.step, tally)
-        # The forward pass may have put NaN into running statistics.
-        for buffer, before in zip(self._buffers, buffers, strict=True):
-            buffer.copy_(before)
+        self._buffers.put_back(
+            buffers
+        )  # The forward pass may have put NaN into running statistics.
 
     def _add_norm(self, objective: Objective, tally: Tally) -> None:
-        if self._conf.monitor_grad_clip and self._world.rank == 0:  # once, not once a rank
+        shown = self._conf.monitor_grad_clip and self._conf.grad_clip_max_norm is not None
+        if shown and self._world.rank == 0:  # once, not once a rank
             tally.means.add(f"{objective.loss.prefix}grad_norm", as_scalar(tally.norm, "A norm"), 1)
 
     def raise_if_nonfinite(self) -> None:

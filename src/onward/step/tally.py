@@ -24,7 +24,7 @@ class Tally:
     divisor: Scalar = 1.0
     """What the gradient has been divided by so far."""
     norm: Scalar | None = None
-    """The gradient's norm before clipping, if it is clipped."""
+    """The gradient's norm before clipping, if it was computed."""
     verdict = Verdict.APPLY
     """The same on every rank."""
 

@@ -242,6 +242,24 @@ def sizes_its_own_buffers(module: nn.Module) -> bool:
     return type(module)._load_from_state_dict is not nn.Module._load_from_state_dict
 
 
+def _public_loads_plainly(module: nn.Module) -> bool:
+    return False
+
+
+@_instead_of(_public_loads_plainly)
+def loads_plainly(module: nn.Module) -> bool:
+    """Whether `module` leaves the saving and loading of its children to them, and to no hook."""
+    kind = type(module)
+    return not (
+        kind.load_state_dict is not nn.Module.load_state_dict
+        or kind.state_dict is not nn.Module.state_dict
+        or kind._load_from_state_dict is not nn.Module._load_from_state_dict
+        or module._state_dict_hooks
+        or module._load_state_dict_pre_hooks
+        or module._load_state_dict_post_hooks
+    )
+
+
 # The rest has no public way, so it serves every torch. Where torch drops a name, nothing fails.
 
 

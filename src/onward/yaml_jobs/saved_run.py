@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
+from typing import cast
 
 from omegaconf import DictConfig
 
@@ -16,8 +17,9 @@ from onward.data.spec import Data, as_data
 from onward.errors import CheckpointError, InputError, warn
 from onward.job import Job
 from onward.runfolder.folder import RunFolder
+from onward.state.scoring import with_eval_mode
 from onward.text import read_text
-from onward.weights import load_weights
+from onward.weights import Which, load_weights
 from onward.yaml_jobs.build import build_job, make_trainer
 from onward.yaml_jobs.compose import MAX_YAML_BYTES, compose
 
@@ -57,9 +59,11 @@ def load_run(
     state, checkpoint = job.state, locate(run, best=weights == "best")
     if state.extras:  # The loss may use them. Otherwise the optimizer's state can stay on disk.
         state.restore_checkpoint(checkpoint)
-    load_weights(state.model, checkpoint, "average" if weights == "average" else "newest")
+        for optimizer in with_eval_mode(state):
+            optimizer.eval()  # Or validation would move the weights, which are its eval weights.
+    load_weights(state.model, run if weights == "best" else checkpoint, cast(Which, weights))
     state.step = Checkpoint(checkpoint).manifest.step
-    if state.average is not None and state.average.validate and weights != "average":
+    if state.average is not None and state.average.validate and weights == "newest":
         warn("This run's log scores its averaged weights. To use those, add --weights average.")
     state.average = None  # Validation would put it in place of the weights that were asked for.
     return job, config

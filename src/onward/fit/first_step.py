@@ -1,0 +1,98 @@
+"""Bringing a job's objects to the step that the run starts from: a new run's, or a checkpoint's."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+
+from onward.callbacks.dispatch import Hooks
+from onward.callbacks.run import Run
+from onward.checkpoint.reader import Checkpoint
+from onward.data.feed import Feed
+from onward.distributed.world import World, broadcast_from_first
+from onward.fit.plan import Plan
+from onward.fit.run_log import RunLog
+from onward.fit.run_state import RunState
+from onward.fit.windows import Windows
+from onward.state.found import FoundState
+from onward.state.inventory import replicated_modules
+from onward.state.progress import Progress
+from onward.state.schedule import Schedule, hyperparameters_of
+from onward.state.scoring import with_eval_mode
+from onward.state.sections import Restore
+from onward.state.structure import Structure
+from onward.step.loss import Loss
+from onward.step.objective import Objective, build_objective
+from onward.step.stepper import Stepper
+from onward.torchutil.optimizers import by_name, parameters_of
+from onward.weights import load_weights
+
+
+def bring_to_first_step(
+    plan: Plan,
+    checkpoint: Checkpoint | None,
+    *,
+    run: Run,
+    progress: Progress,
+    hooks: Hooks,
+    log: RunLog,
+    feed: Feed,
+    identity: Mapping[str, Any],
+) -> RunState:
+    state, world, losses = plan.state, World.on_host(), plan.losses()
+    if checkpoint is None:
+        progress.start(feed.first_position())
+        _initialise_weights(plan, world)
+        at_first_step: AbstractContextManager[None] = nullcontext()
+    else:
+        saved = checkpoint.read("run")
+        at_first_step = progress.resuming(checkpoint.manifest.step, saved["progress"], plan.stop)
+        Restore(checkpoint, world, plan.inventory).order_optimizers()  # before any schedule is made
+    if not state.model.training:  # Otherwise any module in eval mode is so on purpose.
+        state.train()
+    for optimizer in with_eval_mode(state):
+        optimizer.train()
+
+    # What the script built, to tell its changes from those of the callbacks and of training.
+    built = {name: hyperparameters_of(item) for name, item in by_name(state.optimizer).items()}
+    found = FoundState(plan.inventory())
+    with at_first_step:
+        hooks.call("on_fit_start")  # First, so that what it builds or sets is then restored over.
+    found.note_start(inventory := plan.inventory())
+
+    stepper = Stepper(state, _objectives(run, losses, built, world), plan.conf, world, feed.indices)
+    windows, structure = Windows(stepper, world), Structure(inventory)
+    run_state = RunState(
+        plan, run, world, identity, progress, stepper, windows, found, structure, log, hooks
+    )
+    if checkpoint is not None:
+        run_state.restore(checkpoint, saved, feed)
+    elif state.average is not None:
+        state.average.start(again=state.step == 0)
+    return run_state
+
+
+def _initialise_weights(plan: Plan, world: World) -> None:
+    state = plan.state
+    if plan.init_from is not None and state.step == 0:
+        state.record.set(load_weights(state.model, plan.init_from))
+    if world.size > 1:
+        held = [p for item in by_name(state.optimizer).values() for p in parameters_of(item)]
+        modules = nn.ModuleList(replicated_modules(state).values())
+        parameters = {id(p): p for p in (*modules.parameters(), *held)}
+        broadcast_from_first([*parameters.values(), *modules.buffers()])
+    state.record.adopt_buffers()
+
+
+def _objectives(
+    run: Run, losses: list[Loss], built: Mapping[str, Any], world: World
+) -> list[Objective]:
+    optimizers, schedulers = by_name(run.state.optimizer), by_name(run.state.scheduler)
+    fresh, objectives = run.state.step == 0, []
+    for turn, loss in enumerate(losses):
+        scheduler = schedulers.get(loss.name)
+        own = built[loss.name] if scheduler is None else None
+        schedule = Schedule(optimizers[loss.name], scheduler, run.max_steps, fresh=fresh, built=own)
+        objectives.append(build_objective(loss, schedule, run.conf, world, turn, len(losses)))
+    return objectives

@@ -1,0 +1,113 @@
+"""A fingerprint of the data that comes next. With it, a resume that redoes no step still notices
+that its data has changed."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from onward.callbacks.dispatch import Hooks
+from onward.data.batching import Microbatch
+from onward.data.feed import Feed, steps_on
+from onward.data.lookahead import Lookahead
+from onward.distributed import World
+from onward.fit.plan import Plan
+from onward.state.progress import Progress
+from onward.torchutil.tree import digest, leaves
+
+_SUMMED_ELEMENTS = 4096
+
+Fingerprint = dict[str, Any] | None
+"""Of a rank's first microbatch: its "place" in the step, its "bits" and a "sum"."""
+
+
+class NextData:
+    def __init__(
+        self, plan: Plan, feed: Feed, progress: Progress, hooks: Hooks, position: Any
+    ) -> None:
+        self._progress, self._data = progress, plan.data
+        by_workers = bool(plan.conf.num_workers) and not (
+            plan.data.is_stream or feed.gives_host_tensors
+        )
+        self._read_ahead = by_workers or plan.device.type == "cuda"
+        self._hook_first = hooks.has_users("on_batch_start")
+        last = progress.max_steps
+        # A finished run may be given more steps. But workers would ask an order that has just as
+        # many epochs as the run for one more, and its error would end the run early.
+        if last is not None and plan.run_dir is not None:
+            ends_order = plan.data.order is not None and last % (progress.steps_per_epoch or 1) == 0
+            last += not (ends_order and by_workers)
+        self.steps = Lookahead(steps_on(plan.device, feed, plan.state.step, last, position))
+
+    def _may_yet_change(self) -> bool:
+        """Whether a callback that may change the dataset comes before the step's own loading."""
+        return not self._read_ahead and (self._hook_first or self._progress.tasks_done is not None)
+
+    def fingerprint(self) -> Fingerprint:
+        # The script may go on reading an iterator, and a stream's new epoch may take long to open.
+        in_the_way = self._progress.ends_epoch or isinstance(self._data.dataset, Iterator)
+        if self._progress.reason is not None and self._data.is_stream and in_the_way:
+            return None
+        return _fingerprint(self.steps.peek(keep=not self._may_yet_change()))
+
+    def check(
+        self, saved: Fingerprint, world: World, *, exactly: bool, on_change: Callable[[], None]
+    ) -> None:
+        """Unless the bits are promised `exactly`, the data may differ by rounding."""
+        if not world.any(saved is not None):
+            return
+        now = self.fingerprint()
+
+        def look_again(microbatches: list[Microbatch]) -> None:
+            # If a callback has changed the data since, it may have been different at the save too.
+            if world.any(differs and _fingerprint(microbatches) == now):
+                on_change()
+
+        if world.any(differs := _differ(saved, now, exactly)):
+            if self._may_yet_change():
+                self.steps.watch_next(look_again)
+            else:
+                on_change()
+
+
+def _fingerprint(microbatches: list[Microbatch]) -> Fingerprint:
+    if not microbatches:
+        return None
+    first = microbatches[0]
+    # An object that moves itself to a device, such as a graph, holds its tensors as attributes.
+    parts = [
+        leaf
+        for _, node in leaves(first.batch)
+        for _, leaf in leaves(vars(node) if _is_graph(node) else node)
+    ]
+    # Beside numbers, strings are labels, such as paths that differ from machine to machine.
+    parts = [part for part in parts if not isinstance(part, str | None)] or parts
+    total = sum(_sum(leaf) * (1 + index / len(parts)) for index, leaf in enumerate(parts))
+    return {"place": [first.offset, first.size], "bits": digest(parts), "sum": total}
+
+
+def _is_graph(node: Any) -> bool:
+    return hasattr(node, "to") and hasattr(node, "__dict__") and not torch.is_tensor(node)
+
+
+def _sum(leaf: Any) -> float:
+    """A number that rounding hardly moves, and that other values or another order do."""
+    if isinstance(leaf, np.ndarray | np.number | int | float):
+        leaf = np.asarray(leaf)
+        leaf = torch.from_numpy(leaf.astype(float)) if leaf.dtype.kind in "biuf" else None
+    dense = torch.is_tensor(leaf) and leaf.layout == torch.strided
+    if not dense or leaf.is_nested or leaf.is_quantized:
+        return 0.0
+    flat = leaf.detach().flatten()[:: leaf.numel() // _SUMMED_ELEMENTS | 1].cpu()
+    sizes = (flat.abs() if flat.is_complex() else flat).double().nan_to_num(0, 0, 0).abs().log1p()
+    return float(sizes @ torch.linspace(1, 2, len(sizes), dtype=torch.float64, device="cpu"))
+
+
+def _differ(saved: Fingerprint, now: Fingerprint, exactly: bool) -> bool:
+    if saved is None or now is None or saved["place"] != now["place"]:
+        return False
+    if exactly:
+        return bool(saved["bits"] != now["bits"])
+    return not math.isclose(saved["sum"], now["sum"], rel_tol=1e-5)

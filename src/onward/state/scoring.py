@@ -1,0 +1,72 @@
+"""The weights that are scored and exported, where those aren't the ones that are trained."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from onward.distributed.shards import local
+from onward.state.inventory import State
+from onward.torchutil.modules import bare_name, evaluating, reshard
+from onward.torchutil.optimizers import by_name, parameters_of
+
+
+def with_eval_mode(state: State) -> list[Any]:
+    """Optimizers that train at one point and are scored at another, as schedule-free ones do."""
+    return [
+        optimizer
+        for optimizer in by_name(state.optimizer).values()
+        if callable(getattr(optimizer, "eval", None))
+        and callable(getattr(optimizer, "train", None))
+    ]
+
+
+@contextmanager
+def scoring(state: State) -> Iterator[None]:
+    """The model as validation sees it: in eval mode, without gradients, with its scored weights."""
+    with ExitStack() as stack:
+        for optimizer in with_eval_mode(state):
+            stack.enter_context(_in_eval_mode(optimizer, state))
+        if state.average is not None and state.average.validate:
+            stack.enter_context(state.average.applied())
+        stack.enter_context(evaluating(state.model))
+        yield
+
+
+def eval_weights(state: State) -> dict[str, torch.Tensor]:
+    """A copy of the model's parameters that an optimizer's eval mode moves, as they are then."""
+    named = [*state.model.named_parameters(remove_duplicate=False)]
+    found: dict[str, torch.Tensor] = {}
+    for optimizer in with_eval_mode(state):
+        with _in_eval_mode(optimizer, state):
+            copies = {
+                id(p): p.detach().clone() for p in parameters_of(optimizer) if p.requires_grad
+            }
+        found |= {
+            bare_name(state.model, name): copies[id(p)] for name, p in named if id(p) in copies
+        }
+    return found
+
+
+@contextmanager
+def _in_eval_mode(optimizer: Any, state: State) -> Iterator[None]:
+    """The way there and back rounds, so the parameters are put back from a copy. Otherwise the
+    number of validations and saves would change the run."""
+    kept = [(local(parameter), local(parameter).clone()) for parameter in parameters_of(optimizer)]
+    flags = _flags(optimizer)
+    optimizer.eval()
+    switched = _flags(optimizer) != flags or not all(torch.equal(*pair) for pair in kept)
+    try:
+        yield
+    finally:
+        if switched:  # Otherwise the user had put it in eval mode, and there it stays.
+            reshard(state.model)
+            optimizer.train()
+            for parameter, before in kept:
+                parameter.copy_(before)
+
+
+def _flags(optimizer: Any) -> list[Any]:
+    holders = (vars(optimizer), *optimizer.param_groups)
+    return [value for holder in holders for value in holder.values() if isinstance(value, bool)]
