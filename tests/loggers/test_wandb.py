@@ -30,3 +30,18 @@ def test_a_file_torn_in_a_later_block_is_continued_from_there(tmp_path, train, c
 def test_a_misspelt_option_is_an_error_at_once():
     with pytest.raises(InputError, match="Did you mean 'entity'"):
         WandbLogger(entiti="me")
+
+
+@pytest.mark.parametrize("synced", [False, True])
+def test_a_file_that_we_have_no_note_of_gives_each_step_once(tmp_path, train, crash, read, synced):
+    """As a kill leaves it, and as the first release did."""
+    crash(tmp_path, [WandbLogger()], 14)
+    [note], [file] = tmp_path.glob("wandb/onward-*"), tmp_path.glob("wandb/offline-run-*/*.wandb")
+    note.unlink()
+    before = file.read_bytes()
+    if synced:
+        file.with_suffix(".wandb.synced").touch()
+    for max_steps in (20, 22):
+        train(tmp_path, [WandbLogger()], max_steps=max_steps)
+    assert [step for step, _ in read.wandb(tmp_path)["train/loss"]] == list(range(1, 23))
+    assert (file if synced else file.with_suffix(".wandb.superseded")).read_bytes() == before

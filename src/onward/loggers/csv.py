@@ -23,8 +23,8 @@ class CSVLogger(Logger):
     """Writes a row for each logged step and a column for each key.
 
     Args:
-        path: the file, by default RUN/metrics.csv. If it doesn't agree with the log, a start
-            writes it anew.
+        path: the file, by default RUN/metrics.csv. One that doesn't agree with the log is set
+            aside, and written anew.
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
@@ -35,12 +35,10 @@ class CSVLogger(Logger):
         self._table = table = Table(source.place(self._given, "metrics.csv"))
         self._names: dict[str, str] = {}
         self._taken: set[str] = set()
-        cut = self._find_cut(source, run.step) if run.run_dir is not None else None
-        if cut is None:
-            source.before_replacing(table.path)
+        cut = self._find_cut(source, run.step)
+        if cut is None or cut.last is None:
             table.clear()
         else:
-            source.before_rewinding(table.path)
             table.rewind(cut)
         missing = source.lines_after(-1 if cut is None else cut.last_step)
         table.add((step, self._cells(values)) for step, values in missing)
@@ -49,20 +47,22 @@ class CSVLogger(Logger):
         self._table.add([(step, self._cells(values))])
 
     def _find_cut(self, source: Source, step: int) -> Cut | None:
-        """Where the table can be continued. None if the log would give a better one."""
+        """Where the table can be continued, or None if the log gives a better one. First the file
+        is set aside, if it has anything that is not just the log's."""
         table = self._table
-        if not table.read_header():
+        if not (source.has_past() and table.read_header()):
+            source.set_aside(table.path)
             return None
         cut = table.find_cut(step)
         if not table.is_ended(cut) and source.line_at(cut.last_step)[1] is not None:
             cut = table.find_cut(cut.last_step)  # A power cut may have taken its last digits.
-        if cut.last is None:
-            return None
         rows, (lines, values) = table.count_before(cut), source.line_at(cut.last_step)
-        # With more rows than the log has lines, it is the only copy of some.
-        if values is None:
-            return cut if rows > lines else None
-        agrees = cut.last == table.row(cut.last_step, self._cells(values))
+        if values is None:  # With more rows than the log has lines, it is the only copy of some.
+            agrees = cut.last is None or rows > lines
+        else:
+            agrees = cut.last == table.row(cut.last_step, self._cells(values))
+        if cut.foreign or not agrees or source.is_in_doubt():
+            source.set_aside(table.path)
         return cut if agrees and rows >= lines else None
 
     def _cells(self, values: Mapping[str, float]) -> dict[str, str]:

@@ -11,6 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 from onward.errors import InputError
 from onward.files import replace_file
+from onward.runfolder.attempts import read_attempt
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.reading import figures_of, flatten, read_settings
 from onward.runfolder.set_aside import SetAside
@@ -26,6 +27,10 @@ class Source:
         self._run = run
         self._folder = None if run.run_dir is None else RunFolder(run.run_dir)
         self.name = None if run.run_dir is None else run.run_dir.name
+        paths = [] if self._folder is None else self._folder.attempt_paths()
+        self._starts, last = len(paths), read_attempt(paths[-1]) if paths else None
+        # One that finds the run over has no attempt.
+        self._this_start = last if last is not None and last.outcome == "running" else None
 
     def place(self, given: Path | None, default: str) -> Path:
         """Where to write: the user's choice, or else `default` in the run folder."""
@@ -46,31 +51,28 @@ class Source:
 
     def line_at(self, step: int) -> tuple[int, dict[str, float] | None]:
         """How many lines the log has up to `step`, and that step's values if it has them."""
-        assert self._folder is not None
+        if self._folder is None or step < 0:
+            return 0, None
         cut = self._folder.log_file.find_cut(step + 1)
         values = figures_of(cut.last) if cut.last and cut.last_step == step else None
         return self._folder.log_file.count_before(cut), values
 
+    def has_past(self) -> bool:
+        """Whether an earlier start may have written to the logger's files."""
+        return self._folder is not None and (self._run.step > 0 or self._starts > 1)
+
     def reached_before(self) -> int:
         """The last step in the log before this start rewound it."""
-        attempts = self._folder.attempts() if self._folder is not None else []
-        if attempts and attempts[-1].outcome == "running":
-            return attempts[-1].log_reached
-        return self._run.step
+        return self._run.step if self._this_start is None else self._this_start.log_reached
 
-    def before_rewinding(self, path: Path) -> None:
-        """If this start has set history aside, a logger's file joins it: it may hold more."""
-        if self._folder is not None:
-            for now in self._folder.attempts()[-1:]:
-                if now.set_aside and now.outcome == "running":
-                    SetAside(self._folder.path, now.set_aside).copy(path)
+    def is_in_doubt(self) -> bool:
+        """Whether this start has set history aside. A logger's file may then hold more of it."""
+        return self._this_start is not None and bool(self._this_start.set_aside)
 
-    def before_replacing(self, path: Path) -> None:
-        """If any start has found the log in doubt, it may not be able to give the file again."""
-        if self._folder is not None:
-            names = [attempt.set_aside for attempt in self._folder.attempts() if attempt.set_aside]
-            if names:
-                SetAside(self._folder.path, names[-1]).copy(path)
+    def set_aside(self, path: Path) -> None:
+        if self._folder is not None and path.is_file() and path.stat().st_size:
+            name = "" if self._this_start is None else self._this_start.set_aside
+            SetAside(self._folder.path, name).copy(path)
 
     def settings(self) -> dict[str, Any]:
         if self._folder is None:

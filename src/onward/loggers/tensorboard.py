@@ -4,6 +4,7 @@ import io
 import os
 import struct
 import time
+from array import array
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -44,8 +45,8 @@ class TensorBoardLogger(Logger):
         held = -1
         for file in map(_EventFile, reversed(files)):
             cut = file.find_cut(run.step)
-            if cut.reached >= 0:
-                source.before_rewinding(file.path)
+            if cut.reached >= 0 and source.is_in_doubt():
+                source.set_aside(file.path)
             file.rewind(cut)
             if (held := cut.last_step) >= 0:
                 break
@@ -74,12 +75,16 @@ class _EventFile(StepFile):
         self.append(record.getvalue())
 
     def _backwards(self, file: BinaryIO) -> Iterator[Entry]:
-        yield from [*_events(file, self.path.stat().st_size)][::-1]
+        steps, ends = array("q"), array("q")  # Records can only be told apart from the front.
+        for step, end in _events(file, self.path.stat().st_size):
+            steps.append(step)
+            ends.append(end)
+        yield from map(Entry, reversed(steps), reversed(ends))
 
 
-def _events(file: BinaryIO, size: int) -> Iterator[Entry]:
-    """Up to a torn end. TensorBoard's own reader gives no offsets, and computes checksums in pure
-    Python."""
+def _events(file: BinaryIO, size: int) -> Iterator[tuple[int, int]]:
+    """The step and the end of each, up to a torn one. TensorBoard's own reader gives no offsets,
+    and computes checksums in pure Python."""
     from google.protobuf.message import DecodeError  # type: ignore[import-untyped,unused-ignore]
     from tensorboard.compat.proto.event_pb2 import Event
 
@@ -94,4 +99,4 @@ def _events(file: BinaryIO, size: int) -> Iterator[Entry]:
         except DecodeError:
             return
         # The events without scalars open a file, and stay whatever the step.
-        yield Entry(event.step if event.HasField("summary") else -1, end)
+        yield event.step if event.HasField("summary") else -1, end

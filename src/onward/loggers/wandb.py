@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import dropwhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -94,15 +95,16 @@ class _OfflineFiles:
         W&B buffers, so there is no telling where the file of a killed start ends. It is renamed,
         which hides it from `wandb sync`, and its steps are sent again.
         """
-        files = self._folder.glob(f"offline-run-*/{self._file.name}")
-        hiding = False
-        for file in sorted(file for file in files if file != self._file):
-            name, size = file.parent.name, file.stat().st_size
-            if file.with_suffix(".wandb.synced").exists():  # Too late: the server has it.
-                self._closed.setdefault(name, [reached, size])
-            elif hiding or name not in self._closed or size < self._closed[name][1]:
-                hiding = True  # Steps must arrive in order, so the later files go with it.
-                self._closed.pop(name, None)
+        files = sorted({*self._folder.glob(f"offline-run-*/{self._file.name}")} - {self._file})
+        # Steps must arrive in order, so the files after such a one share its fate.
+        unsure = [*dropwhile(self._is_whole, files)]
+        if any(file.with_suffix(".wandb.synced").exists() for file in unsure):
+            # The server has them already, and a step that came twice would be worse than a gap.
+            self._closed |= {file.parent.name: [reached, 0] for file in unsure}
+            self._write_note()
+        else:
+            for file in reversed(unsure):
+                self._closed.pop(file.parent.name, None)
                 self._write_note()
                 file.replace(file.with_suffix(".wandb.superseded"))
         return max((step for step, _ in self._closed.values()), default=-1)
@@ -111,6 +113,10 @@ class _OfflineFiles:
         flush_to_disk(self._file)
         self._closed[self._file.parent.name] = [last_step, self._file.stat().st_size]
         self._write_note()
+
+    def _is_whole(self, file: Path) -> bool:
+        noted = self._closed.get(file.parent.name)
+        return noted is not None and file.stat().st_size >= noted[1]
 
     def _write_note(self) -> None:
         replace_file(self._note, [json.dumps(self._closed).encode()])

@@ -1,6 +1,7 @@
 """Writing `config.yaml`, whatever a script puts into its config."""
 
 import os
+from argparse import Namespace
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import fields, is_dataclass
 from enum import Enum
@@ -33,7 +34,7 @@ def _plain(value: Any) -> Any:
         return "".join(value)  # str() may return the subclass again.
     if is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in fields(value)}
-    if isinstance(value, SimpleNamespace):
+    if isinstance(value, Namespace | SimpleNamespace):
         return vars(value)
     for kind, make in _BUILT_IN.items():
         if isinstance(value, kind):

@@ -120,14 +120,16 @@ class LineFile(StepFile):
                     yield record[1]
 
     def count_before(self, cut: Cut) -> int:
-        """The number of lines. They aren't parsed, so this goes at the disk's speed."""
+        """The number of lines, less one if a block of zeros has spoilt any. They aren't parsed,
+        so this goes at the disk's speed."""
         if cut.end <= self.start:
             return 0
-        last = cut.end - 1  # The last line counts with or without its line break.
+        lines, spoilt = 1, False  # The last line counts with or without its line break.
         with self.path.open("rb") as file:
-            starts = range(self.start, last, _BLOCK_BYTES)
-            blocks = (_read(file, at, min(at + _BLOCK_BYTES, last)) for at in starts)
-            return 1 + sum(block.count(b"\n") for block in blocks)
+            for at in range(self.start, cut.end - 1, _BLOCK_BYTES):
+                block = _read(file, at, min(at + _BLOCK_BYTES, cut.end - 1))
+                lines, spoilt = lines + block.count(b"\n"), spoilt or b"\0" in block
+        return lines - spoilt
 
     def is_ended(self, cut: Cut) -> bool:
         """Whether a new line can begin at the cut."""
