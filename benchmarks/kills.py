@@ -5,6 +5,7 @@ import multiprocessing
 import random
 import tempfile
 import time
+import warnings
 from collections import Counter
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from torch import nn
 from benchmarks.measure import quietly
 from onward import Trainer, TrainingConf, TrainState, WeightAverage, setup
 from onward.callbacks import CosineSchedule
+from onward.errors import OnwardWarning
+from onward.status import read_status
 
 
 class Augmented:
@@ -47,9 +50,22 @@ def train(run_dir, workers, steps=60):
         ).fit()
 
 
+def train_noting_warnings(run_dir, workers):
+    def note(message, category, *_):
+        if issubclass(category, OnwardWarning):
+            with (run_dir.parent / "warnings").open("a") as file:
+                print(run_dir.name, message, file=file)
+
+    warnings.simplefilter("always", OnwardWarning)
+    warnings.showwarning = note
+    train(run_dir, workers)
+
+
 def launch(run_dir, workers, lifetime):
     """Whether the process had to be killed. It is forked, so no moment is spent loading torch."""
-    process = multiprocessing.get_context("fork").Process(target=train, args=(run_dir, workers))
+    process = multiprocessing.get_context("fork").Process(
+        target=train_noting_warnings, args=(run_dir, workers)
+    )
     process.start()
     process.join(lifetime)
     process.kill()
@@ -79,7 +95,7 @@ def campaign(folder, kills, seed=0):
     started = time.perf_counter()
     launch(folder / "reference", 0, None)
     duration, expected = time.perf_counter() - started, everything_but_times(folder / "reference")
-    chance, tally = random.Random(seed), Counter(mismatches=0)
+    chance, tally = random.Random(seed), Counter(mismatches=0, warnings=0)
     while tally["kills"] < kills:
         run_dir = folder / f"run-{tally['runs']}"
         while launch(
@@ -91,12 +107,17 @@ def campaign(folder, kills, seed=0):
             tally["kills during a save"] += any(run_dir.glob("checkpoints/.*"))
         tally["runs"] += 1
         tally["mismatches"] += everything_but_times(run_dir) != expected
+        tally["steps confirmed"] += sum(a.steps_confirmed for a in read_status(run_dir).attempts)
+    warned = folder / "warnings"
+    for line in warned.read_text().splitlines() if warned.exists() else ():
+        print(line)
+        tally["warnings"] += 1
     return tally
 
 
 def kills(options):
     with tempfile.TemporaryDirectory() as folder:
-        tally = campaign(Path(folder), 200)
+        tally = campaign(Path(folder), 1000)
     print(", ".join(f"{count} {name}" for name, count in sorted(tally.items())))
-    if tally["mismatches"]:
+    if tally["mismatches"] or tally["warnings"]:
         raise SystemExit(1)

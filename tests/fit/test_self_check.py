@@ -282,4 +282,4 @@ def test_the_trace_is_on_disk_within_a_second_of_a_step(tmp_path, monkeypatch):
     toy.dial(
         torch.ones(1), max_steps=310, options={"run_dir": tmp_path, "callbacks": callbacks}
     ).fit()
-    assert sizes[1:] == [302 * 24, 303 * 24]
+    assert sizes[1:] == [302 * 32, 303 * 32]

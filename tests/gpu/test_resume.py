@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from onward import Callback
+from onward.status import read_status
 
 job = partial(toy.job, device="cuda")
 
@@ -121,3 +122,11 @@ def test_a_snapshot_holds_its_own_step_while_the_gpu_goes_on(tmp_path):
     for step in (2, 4, 6):
         saved = load_file(support.checkpoint_path(tmp_path, step) / "model.safetensors")
         assert saved["ballast"].unique().tolist() == [step] == [-saved["weight"].item()]
+
+
+def test_the_trace_confirms_the_steps_that_are_redone(tmp_path):
+    settings = {"device": "cuda", "deterministic": True, "summary_freq": 1}
+    with pytest.raises(toy.Crash):
+        toy.job(tmp_path, callbacks=[toy.At(8, toy.crash)], **settings).fit()
+    toy.job(tmp_path, **settings).fit()
+    assert read_status(tmp_path).attempts[-1].steps_confirmed == 3

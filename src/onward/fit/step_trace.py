@@ -34,6 +34,7 @@ class StepTrace(NoTrace):
         self,
         file: TraceFile,
         findings: Findings,
+        device: torch.device,
         step: int,
         conditions: Any,
         what_changed: str,
@@ -45,6 +46,7 @@ class StepTrace(NoTrace):
         self._conditions, self._written, self._confirmed = _number(conditions), step, 0
         self._pending: list[tuple[Any, Any, Any, int]] = []
         self._on_their_way: deque[_Rows] = deque()
+        self._rows = _RowsOnGpu if device.type == "cuda" else _Rows
         self._since_save, self._most_pending, self._deadline = 0, 1.0, 0.0
 
         first = next(file.rows_after(step), None)
@@ -66,7 +68,7 @@ class StepTrace(NoTrace):
         """Without `wait`, what a GPU hasn't computed yet is left for a later call."""
         if self._pending:
             self._since_save += len(self._pending)
-            self._on_their_way.append(_Rows(self._pending))
+            self._on_their_way.append(self._rows(self._pending))
             self._pending = []
         self._most_pending = self._since_save * _MAX_LAG_SHARE
         self._deadline = time.monotonic() + _MAX_LAG_SECONDS
@@ -84,7 +86,7 @@ class StepTrace(NoTrace):
 
     def _compare(self, before: int, rows: list[Any]) -> None:
         for step, row in enumerate(rows[: len(self._expected)], before + 1):
-            then, now = self._expected.popleft(), Row(*row).as_stored()
+            then, now = self._expected.popleft(), Row._make([*map(float, row[:3]), row[3]])
             if repr(then[:3]) != repr(now[:3]):  # As text, one NaN equals another.
                 self._expected.clear()
                 self._file.end_at(step - 1)
@@ -97,35 +99,38 @@ class StepTrace(NoTrace):
 
 
 def _number(conditions: Any) -> int:
-    return int(digest(conditions)[:8], 16) or 1
+    return int(digest(conditions)[:16], 16) or 1
 
 
 class _Rows:
-    """Rows whose numbers may still be on a GPU. They cross in one copy, which nothing waits for."""
-
     def __init__(self, rows: list[tuple[Any, ...]]) -> None:
-        self._rows, self._event = rows, None
-        if on_gpu := [
-            value.detach().reshape(()) for row in rows for value in row if _is_on_gpu(value)
-        ]:
-            self._values = torch.stack(on_gpu).to("cpu", non_blocking=True)
-            self._event = torch.cuda.current_stream(on_gpu[0].device).record_event()
+        self._rows = rows
 
     def have_arrived(self) -> bool:
-        return self._event is None or self._event.query()
+        return True
 
     def read(self) -> list[Any]:
-        if self._event is None:
-            return [
-                (float(loss), float(norm), float(rate), c) for loss, norm, rate, c in self._rows
-            ]
+        return self._rows
+
+
+class _RowsOnGpu(_Rows):
+    """Their numbers cross to the host in one copy, which nothing waits for."""
+
+    def __init__(self, rows: list[tuple[Any, ...]]) -> None:
+        super().__init__(rows)
+        tensors = [value.detach().reshape(()) for row in rows for value in row if _is_on_gpu(value)]
+        packed = torch.stack(tensors) if tensors else torch.empty(0, device="cpu")
+        self._values = packed.to("cpu", non_blocking=True)
+        self._event = torch.cuda.current_stream().record_event()
+
+    def have_arrived(self) -> bool:
+        return bool(self._event.query())
+
+    def read(self) -> list[Any]:
         self._event.synchronize()
         values = iter(self._values.tolist())
-        return [
-            (*(next(values) if _is_on_gpu(value) else float(value) for value in row[:3]), row[3])
-            for row in self._rows
-        ]
+        return [[next(values) if _is_on_gpu(v) else v for v in row] for row in self._rows]
 
 
 def _is_on_gpu(value: Any) -> bool:
-    return type(value) is not float and getattr(value, "is_cuda", False)
+    return isinstance(value, torch.Tensor) and value.is_cuda

@@ -20,7 +20,7 @@ def as_scalar(value: Any, name: str, deferred_on: str = "cuda") -> Scalar:
                 f"{name} must be a real scalar, but it is a {value.dtype} tensor of shape "
                 f"{[*value.shape]}. Reduce it, for example with .mean()."
             )
-        if value.device.type == deferred_on:
+        if deferred_on == ("cpu" if value.is_cpu else value.device.type):  # is_cpu is the quicker
             return value.detach().reshape(()).double()
         return value.item()
     if type(value) in (int, float):

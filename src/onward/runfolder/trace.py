@@ -3,10 +3,11 @@
 import struct
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
-_ROW = struct.Struct("<ddfI")
+_ROW = struct.Struct("<dddQ")
 _ROWS_A_READ = 4096
 NO_NORM = -1.0
 
@@ -18,9 +19,6 @@ class Row(NamedTuple):
     rate: float
     conditions: int
     """Only rows with the same number promise the same bits. 0 marks a step that is missing."""
-
-    def as_stored(self) -> "Row":
-        return Row(*_ROW.unpack(_ROW.pack(*self)))
 
 
 class TraceFile:
@@ -40,7 +38,7 @@ class TraceFile:
     def write_after(self, step: int, rows: Iterable[tuple[float, float, float, int]]) -> None:
         with suppress(OSError), self._path.open("r+b", buffering=0) as file:
             file.seek(step * _ROW.size)
-            file.write(b"".join([_ROW.pack(*row) for row in rows]))
+            file.write(b"".join(starmap(_ROW.pack, rows)))
 
     def end_at(self, step: int) -> None:
         with suppress(OSError), self._path.open("ab") as file:
