@@ -16,6 +16,7 @@ import torch.distributed as dist
 import toy
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from onward import TrainingConf, setup
@@ -148,6 +149,31 @@ def test_broadcasts_and_the_corners_of_shards(public):
         return both_ways(public, dist, "broadcast", received)
 
     assert ranks.results(4, main) == [[0, 3]] * 4
+
+
+def test_noticing_collectives_and_the_parameters_of_fsdp(public):
+    def main(rank):
+        def notices(module, work):
+            with module.watching_collectives([]) as any_began:
+                work()
+            return any_began()
+
+        setup(TrainingConf(device="cpu"))
+        x = torch.ones(2)
+        works = [
+            lambda: x.sum() + dist.get_rank(),
+            lambda: dist.all_reduce(x),
+            lambda: dist.all_gather_object([None, None], rank),
+            lambda: dist.recv(x, 0) if rank else dist.send(x, 1),
+        ]
+        model = fully_shard(nn.Linear(2, 2))
+        for module in (private, public):
+            assert [*map(id, module.fsdp_parameters(model))] == [*map(id, model.parameters())]
+        with spy(dist.ProcessGroup, "_get_sequence_number_for_group") as counted:
+            assert notices(public, works[1]) and not counted.called
+        return [[notices(module, work) for work in works] for module in (private, public)]
+
+    assert ranks.results(2, main) == [[[False, True, True, True]] * 2] * 2
 
 
 NEWER_TORCH = """

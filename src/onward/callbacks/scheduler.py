@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from onward.callbacks.base import Callback
+from onward.callbacks.counted import Counted, steppable
 from onward.callbacks.run import Run
 from onward.errors import InputError, suggest, warn
 from onward.state.schedule import Schedule, needs_metric
@@ -24,6 +25,7 @@ class LRSchedulerCallback(Callback):
         metric: instead, step it with each logged value of this key, as a plateau scheduler needs.
         optimizer: which one, if the state has a dict of them.
 
+    If the scheduler's `step` requires the epoch or the step, it gets the number completed.
     The rate is logged as `train/lr`.
     """
 
@@ -47,7 +49,8 @@ class LRSchedulerCallback(Callback):
     @property
     def scheduler(self) -> Any:
         """None until the fit starts."""
-        return self._schedule and self._schedule.scheduler
+        stepped = self._schedule and self._schedule.scheduler
+        return stepped.scheduler if isinstance(stepped, Counted) else stepped
 
     def _make_scheduler(self, optimizer: Optimizer, run: Run) -> Any:
         parameters = inspect.signature(self._make).parameters.values()
@@ -63,8 +66,11 @@ class LRSchedulerCallback(Callback):
                 f"Say which optimizer to schedule. {suggest(self._optimizer, optimizers)}"
             )
         optimizer = optimizers[self._optimizer]
-        fresh = self._schedule is None or self._schedule.optimizer is not optimizer
-        scheduler = self._make_scheduler(optimizer, run) if fresh else self.scheduler
+        if self._schedule is not None and self._schedule.optimizer is optimizer:
+            fresh, scheduler = False, self._schedule.scheduler
+        else:
+            made = self._make_scheduler(optimizer, run)
+            fresh, scheduler = True, steppable(made, self._interval, self._metric)
         if needs_metric(scheduler) and self._metric is None:
             raise InputError(
                 'A plateau scheduler needs a metric, such as metric="validation/loss".'

@@ -5,6 +5,7 @@ Comparing how it was built then with how it is built now shows what the user mea
 """
 
 import copy
+import inspect
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -16,6 +17,18 @@ from onward.torchutil.tree import digest, leaves
 
 # Values that torch derives from the others; they would only clutter a message.
 _DERIVED = ("_last_lr", "base_lrs", "initial_lr")
+
+
+def parameters_of_step(scheduler: Any) -> list[inspect.Parameter]:
+    try:
+        every = inspect.signature(scheduler.step).parameters.values()
+    except (AttributeError, ValueError):
+        return []
+    return [entry for entry in every if entry.kind not in (entry.VAR_POSITIONAL, entry.VAR_KEYWORD)]
+
+
+def required_by_step(scheduler: Any) -> list[str]:
+    return [entry.name for entry in parameters_of_step(scheduler) if entry.default is entry.empty]
 
 
 def needs_metric(scheduler: Any) -> bool:
@@ -79,7 +92,8 @@ class Schedule:
         resized = self.scheduler is not None and saved["length"] != self._length
         # A function's view of the run's length can't be compared, so assume that it changed.
         opaque = resized and "lr_lambdas" in repr(built["scheduler"])
-        replay = self.scheduler is not None and not needs_metric(self.scheduler)
+        fed = needs_metric(self.scheduler) or required_by_step(self.scheduler)
+        replay = self.scheduler is not None and not fed
         if before["kind"] != built["kind"] or (replay and self._fresh and (changes or opaque)):
             self._set_hyperparameters(built["optimizer"])
             self._replay(self._steps if replay else 0)

@@ -5,8 +5,10 @@ from torch import nn
 from onward.conf import TrainingConf
 from onward.distributed import World, is_sharded
 from onward.errors import InputError
-from onward.state.schedule import needs_metric
+from onward.state.inventory import replicated_modules
+from onward.state.schedule import needs_metric, required_by_step
 from onward.state.train_state import TrainState
+from onward.step.layouts import refuse_other_layouts
 from onward.step.objective import uses_float16
 from onward.torchutil.optimizers import by_name, needs_closure, parameters_of
 
@@ -24,11 +26,21 @@ def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World)
             "A TrainState's scheduler is stepped after each update, with no metric. For a plateau "
             'scheduler use onward.callbacks.LRSchedulerCallback(make, metric="validation/loss").'
         )
+    for scheduler in by_name(state.scheduler).values():
+        if required := required_by_step(scheduler):
+            raise InputError(
+                "A TrainState's scheduler is stepped after each update, with no argument, but "
+                f"{type(scheduler).__name__}.step takes {', '.join(required)}. Use "
+                'onward.callbacks.LRSchedulerCallback(make, interval="epoch"), or "step", which '
+                "passes the count. For a plateau scheduler, give that a metric."
+            )
     if closures and uses_float16(conf):
         raise InputError(
             "An optimizer with a closure, such as L-BFGS, can't skip an evaluation that overflows, "
             'so it can\'t work with float16. Turn amp off, or set amp_dtype to "bfloat16".'
         )
+    optimized = {id(weight) for item in optimizers for weight in parameters_of(item)}
+    refuse_other_layouts([*replicated_modules(state).values()], optimized)
     if any(map(is_sharded, state.model.parameters())):
         if closures or len(optimizers) > 1:
             raise InputError(

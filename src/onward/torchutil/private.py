@@ -9,7 +9,8 @@ import inspect
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -258,6 +259,59 @@ def loads_plainly(module: nn.Module) -> bool:
         or module._load_state_dict_pre_hooks
         or module._load_state_dict_post_hooks
     )
+
+
+def _public_fsdp_parameters(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters()]  # Those that it was told to ignore then pass for its own.
+
+
+@_instead_of(_public_fsdp_parameters)
+def fsdp_parameters(module: Any) -> list[Tensor]:
+    """The parameters whose gradients `fully_shard(module)` reduces."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None)
+    if groups is None:  # An older torch has at most one.
+        groups = filter(None, [state._fsdp_param_group])
+    return [entry.sharded_param for group in groups for entry in group.fsdp_params]
+
+
+class _NoticingCollectives(torch.overrides.TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.noticed = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.noticed |= "c10d" in (getattr(func, "__module__", None) or "")
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def _public_watching_collectives(ignored: Collection[Any]) -> Iterator[Callable[[], bool]]:
+    with _NoticingCollectives() as mode:  # It sees this thread only, so none needs ignoring.
+        yield lambda: mode.noticed
+
+
+@_instead_of(_public_watching_collectives)
+@contextmanager
+def watching_collectives(ignored: Collection[Any]) -> Iterator[Callable[[], bool]]:
+    """A function that tells any thread whether the block has begun a collective, outside the
+    `ignored` groups. Each group counts its own. The public way looks at every call in the block,
+    which makes compiled code compile again and turns attention's fast path off."""
+    known = dist.distributed_c10d._world.pg_map
+    groups = [group for group in known if group not in ignored and group.size() > 1]
+
+    def counts() -> list[int]:
+        return [group._get_sequence_number_for_group() for group in groups]  # type: ignore[attr-defined,unused-ignore]
+
+    try:
+        before = counts()
+    except RuntimeError:  # This backend doesn't count.
+        before = None
+    if before is None:
+        with _public_watching_collectives(ignored) as any_began:
+            yield any_began
+    else:
+        yield lambda: counts() != before
 
 
 # The rest has no public way, so it serves every torch. Where torch drops a name, nothing fails.
