@@ -79,3 +79,22 @@ def test_a_later_output_replaces_the_earlier_one(monkeypatch):
     }
     stats.reset()
     assert not any(stats.compute().values())
+
+
+def test_the_events_of_the_openai_clients_chat_stream():
+    from openai.lib.streaming.chat import ChatCompletionStreamState
+    from openai.types.chat import ChatCompletionChunk
+
+    def chunk(name, **fields):
+        about = {"created": 0, "model": "m", "object": "chat.completion.chunk"}
+        return ChatCompletionChunk(id=name, **about, **fields)
+
+    said = {"index": 0, "delta": {"role": "assistant", "content": "hi"}, "finish_reason": "stop"}
+    stats = InferStats()
+    for name, tokens in (("first", 5), ("second", 2)):
+        usage = {"prompt_tokens": 3, "completion_tokens": tokens, "total_tokens": 3 + tokens}
+        stream = ChatCompletionStreamState()
+        for each in (chunk(name, choices=[said]), chunk(name, choices=[], usage=usage)):
+            for event in stream.handle_chunk(each):
+                stats.update(event)
+    assert [*stats.compute().values()][:3] == [6, 7, 2]

@@ -37,10 +37,11 @@ class InferStats(Metric):
 
     def update(self, output: Any) -> None:
         self.runtime = time.perf_counter() - self._started
-        if hasattr(output, "type") and not hasattr(output, "id"):  # an event of the Responses API
-            if not hasattr(output, "response"):
+        if hasattr(output, "type") and not hasattr(output, "id"):
+            # An event, of the Responses API or of `chat.completions.stream()`.
+            output = getattr(output, "response", None) or getattr(output, "chunk", None)
+            if output is None:
                 return
-            output = output.response
         usage = getattr(output, "usage", None)
         if usage is None and output.id in (None, ""):  # Some servers open a stream with these.
             return
