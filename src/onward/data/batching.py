@@ -14,7 +14,7 @@ from onward.torchutil.rng import Purpose
 class Microbatch:
     """What one forward pass sees: `size` examples from `offset` within the step.
 
-    Size 0 marks a dummy, which only keeps this rank in step with the others under FSDP2.
+    Size 0 marks a dummy, which only keeps this rank in step with the others.
     """
 
     batch: Any
@@ -55,6 +55,11 @@ class Batching:
     @property
     def purpose(self) -> Purpose:
         return Purpose.LOAD if self.training else Purpose.VALIDATION_LOAD
+
+    @property
+    def source(self) -> str:
+        """For messages."""
+        return "the training data" if self.training else "the data to validate or predict"
 
     def place(self, step: int, offset: int) -> tuple[int, int]:
         """What a microbatch's seeds derive from. Outside training a step has one batch for each

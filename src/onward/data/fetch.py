@@ -1,10 +1,12 @@
 """Turning indices into a batch."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch.utils.data import Subset, TensorDataset, default_collate
 
+from onward.data import failures
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
 from onward.torchutil import rng
@@ -17,17 +19,42 @@ LoadRequest = tuple[int, Indices]
 class Fetcher:
     """Loads a requested microbatch, the same in any process. To a DataLoader it is a dataset."""
 
-    def __init__(self, data: Data) -> None:
-        self._dataset = data.dataset
+    def __init__(self, data: Data, source: str) -> None:
+        self._dataset, self._source = data.dataset, source
         self._collate = data.collate_fn or default_collate
 
     def __getitem__(self, request: LoadRequest) -> Any:
         seed, indices = request
         rng.seed_all(seed)
-        dataset = self._dataset
-        if read_many := getattr(dataset, "__getitems__", None):
-            return self._collate(read_many(indices.tolist()))
-        return self._collate([dataset[index] for index in indices.tolist()])
+        wanted = indices.tolist()
+        if read_many := getattr(self._dataset, "__getitems__", None):
+            try:
+                return self._collate(read_many(wanted))
+            except Exception as error:
+                self._note_batch(error, wanted, lambda some: self._collate(read_many(some)))
+                raise
+        examples = self._read(wanted)
+        try:
+            return self._collate(examples)
+        except Exception as error:
+            self._note_batch(error, wanted, lambda some: self._collate(self._read(some)))
+            raise
+
+    def _read(self, indices: list[int]) -> list[Any]:
+        dataset, examples = self._dataset, []
+        try:
+            for index in indices:
+                examples.append(dataset[index])
+        except Exception as error:
+            failures.note_example(error, failures.name_in_dataset(dataset, index), self._source)
+            raise
+        return examples
+
+    def _note_batch(
+        self, error: Exception, indices: list[int], load: Callable[[list[int]], Any]
+    ) -> None:
+        names = [failures.name_in_dataset(self._dataset, index) for index in indices]
+        failures.note_batch(error, load, indices, names, self._source)
 
 
 class Gatherer:

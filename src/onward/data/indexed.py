@@ -8,6 +8,7 @@ from typing import Any
 from onward.data.batching import Batching, Microbatch, StepData
 from onward.data.fetch import Fetcher, Gatherer, LoadRequest
 from onward.data.order import Order
+from onward.data.samplers import check_ranks_agree
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
 from onward.data.workers import worker_batches
@@ -25,6 +26,8 @@ class IndexedFeed:
         self._passes = cache(batching.passes)
         self._step_size = batching.step_size
         self._length = self._order.length
+        given = None if data.order is None else self._order.indices(0, 0, self._length)
+        check_ranks_agree(data.dataset, given, batching.world)
         if data.drop_last:
             unit = self._step_size if batching.training else batching.batch_size
             if self._length < unit:
@@ -44,7 +47,7 @@ class IndexedFeed:
             "order": "given" if own_order else "shuffled" if self._shuffle else "sequential",
         }
 
-    def first_position(self) -> None:
+    def first_position(self, step: int = 0) -> None:
         return None
 
     def check_position(self, position: None) -> None:
@@ -83,8 +86,18 @@ class IndexedFeed:
                     examples, epoch, ends_epoch, partial(load, step, epoch, start, examples)
                 )
 
+    def dummy(self, size: int) -> Any:
+        """A batch for a pass that counts for nothing: this rank's first examples, if it has any."""
+        start = self._batching.world.rank * self._batching.batch_size
+        start = start if start + size <= self._length else 0
+        indices = self._order.indices(0, start, start + size)
+        if self._gatherer is not None:
+            return self._gatherer.gather(indices)
+        return Fetcher(self._data, self._batching.source)[self._request(0, start, indices)]
+
     def _loader(self, steps: range, stack: ExitStack) -> Callable[..., list[Microbatch]]:
-        batching, fetcher = self._batching, Fetcher(self._data)
+        batching = self._batching
+        fetcher = Fetcher(self._data, batching.source)
         gatherer, ready = self._gatherer, None
         if gatherer is None and batching.workers:
             requests, pin = partial(self._requests, steps), batching.device.type == "cuda"

@@ -1,8 +1,12 @@
 """Which examples stand where in each epoch of an indexed dataset."""
 
+from functools import partial
+from typing import Any
+
 import numpy as np
 import torch
 
+from onward.data import samplers
 from onward.data.shuffle import BLOCK, Indices, permuted
 from onward.data.spec import Data
 from onward.errors import InputError
@@ -41,12 +45,25 @@ class Order:
         self._epoch, self._start, self._known = epoch, start, known
 
     def _users_order(self, epoch: int) -> Indices:
-        order, size = self._data.order, len(self._data.dataset)
+        order = self._data.order
         assert order is not None
-        rng.seed_all(rng.derive(self._seed, rng.Purpose.SHUFFLE, epoch))
+        seed = rng.derive(self._seed, rng.Purpose.SHUFFLE, epoch)
+        rng.seed_all(seed)
         if hasattr(order, "set_epoch"):
             order.set_epoch(epoch)
         given = order(epoch) if callable(order) else order
+        if samplers.gives_a_share(given):
+            read = partial(self._read_share, epoch, seed)
+            return samplers.whole_order(given, read, len(self._data.dataset))
+        return self._read(epoch, given)
+
+    def _read_share(self, epoch: int, seed: int, sampler: Any) -> Indices:
+        rng.seed_all(seed)  # As on the rank whose share it is.
+        share = list(sampler)
+        return self._read(epoch, share) if share else np.empty(0, dtype=np.int64)
+
+    def _read(self, epoch: int, given: Any) -> Indices:
+        size = len(self._data.dataset)
         if isinstance(given, torch.Tensor):
             given = given.cpu().numpy()
         indices = np.array(given if isinstance(given, np.ndarray) else list(given))

@@ -32,6 +32,8 @@ class Data:
         batch_size: for validation and prediction; by default the config's.
         per_rank: whether each rank's stream holds only its own examples. By default the ranks
             compare their first example to find out.
+        first_step: the step that a stream's first example belongs to. A fit that begins at a
+            later step passes over the examples of the steps between.
     """
 
     dataset: Any
@@ -42,6 +44,7 @@ class Data:
     drop_last: bool = False
     batch_size: int | None = None
     per_rank: bool | None = None
+    first_step: int = 0
 
     def __post_init__(self) -> None:
         dataset = self.dataset
@@ -60,6 +63,9 @@ class Data:
             raise InputError(f"The {type(dataset).__name__} is empty. Check its path and filters.")
         if not self.is_stream and self.per_rank:
             raise InputError("per_rank is for streams. Give every rank the whole indexed dataset.")
+        if not self.is_stream and self.first_step:
+            raise InputError("first_step is for streams. An indexed dataset follows the step.")
+        object.__setattr__(self, "first_step", whole_number(self.first_step, "first_step", 0))
         if self.shuffle and self.order is not None:
             raise InputError("Give shuffle or order, not both: an order does its own shuffling.")
         if self.batch_size is not None:
@@ -79,15 +85,18 @@ def _is_indexed(dataset: Any) -> bool:
     return indexed and not isinstance(dataset, IterableDataset)
 
 
+def _only_shuffles(sampler: Any) -> bool:
+    plain = type(sampler) is DistributedSampler and sampler.shuffle
+    return plain or isinstance(sampler, RandomSampler)
+
+
 def _instead_of_loader(loader: DataLoader[Any]) -> str:
     options = []
     if loader.collate_fn is not default_collate:
         options.append("collate_fn=loader.collate_fn")
     if isinstance(loader.sampler, SequentialSampler):
         options.append("shuffle=False")
-    elif _is_indexed(loader.dataset) and not isinstance(
-        loader.sampler, RandomSampler | DistributedSampler
-    ):
+    elif _is_indexed(loader.dataset) and not _only_shuffles(loader.sampler):
         options.append("order=loader.sampler")
     if loader.drop_last:
         options.append("drop_last=True")

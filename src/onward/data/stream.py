@@ -3,16 +3,17 @@
 A stream is read one step ahead, since only that shows whether a step is its epoch's last.
 """
 
-import copy
 from collections.abc import Generator, Iterator
 from functools import partial
-from itertools import count, islice
+from itertools import count, cycle, islice
 from typing import Any
 
 from torch.utils.data import default_collate
 
+from onward.data import failures
 from onward.data.batching import Batching, Microbatch, StepData
 from onward.data.spec import Data
+from onward.data.stream_place import History, Position, StreamState, history_of
 from onward.errors import CheckpointError, InputError, warn
 from onward.torchutil import rng
 from onward.torchutil.tree import digest, is_opaque
@@ -26,19 +27,22 @@ class StreamFeed:
         self._data, self._stream, self._batching = data, data.dataset, batching
         self._world = batching.world
         self._per_rank = data.per_rank if self._world.size > 1 else False
-        self._stateful = batching.training and _saves_its_place(self._stream)
+        self._state = StreamState(self._stream, training=batching.training)
+        self._history = history_of(data) if batching.training else History()
+        self._one_shot = (
+            batching.training and isinstance(self._stream, Iterator) and not self._state.complete
+        )
         self._iterator: Iterator[Any] | None = None
-        self._restored = False
+        self._restored = self._has_read = False
+        self._read_before: dict[tuple[int, int], list[Any]] = {}
+        self._upcoming: Iterator[StepData] | None = None
         self._spare: list[Any] = []
-        if self._stateful and hasattr(self._stream, "restart_on_stop_iteration"):
-            # When torchdata's Loader restarts itself, it goes on reporting its old state.
-            self._stream.restart_on_stop_iteration = False
         if batching.training and batching.workers:
             warn(
                 "A stream is read in the main process, whatever num_workers is: with workers its "
                 "order would depend on their number, and it couldn't resume exactly."
             )
-        if batching.training and isinstance(self._stream, Iterator) and not self._stateful:
+        if self._one_shot:
             warn(
                 "This stream is an iterator, so it lasts one epoch. A resume is exact only if the "
                 "same command builds it again from its beginning."
@@ -50,14 +54,41 @@ class StreamFeed:
     def indices(self, step: int) -> None:
         return None
 
-    def first_position(self) -> dict[str, Any]:
-        return self._position(0, 0)
+    def first_position(self, step: int = 0) -> Position:
+        """Where a fit without a checkpoint begins. `steps` then goes on from there."""
+        history, origin = self._history, self._data.first_step
+        if step <= origin:
+            history.clear()
+        if (position := dict(history.recent).get(step)) is not None:
+            self._upcoming = self._steps_from(step, position)
+            return position
+        rewinds = history.first is not None and history.first[0] <= step
+        if history.reads or (history.recent and self._state.exists and not rewinds):
+            raise InputError(
+                f"This fit begins at step {step}, but an earlier one has read the stream to "
+                "another place, from which it can't get there. Build the stream again."
+            )
+        if history.first is not None and rewinds:
+            origin, position = history.first
+            self._upcoming = self._steps_from(origin, position)
+        else:
+            origin, position = min(origin, step), self._position(0, 0)
+            history.first, self._upcoming = (origin, position), self._steps_from(origin, None)
+        if step > origin:
+            warn(
+                f"This fit begins at step {step}, so the stream's first {step - origin} steps are "
+                "read and passed over. If its first example is meant for this step, pass "
+                f"Data(stream, first_step={step})."
+            )
+        for passed in islice(self._upcoming, step - origin):
+            position = passed.position
+        return position
 
-    def _position(self, epoch: int, index: int) -> dict[str, Any]:
+    def _position(self, epoch: int, index: int) -> Position:
         return {
             "epoch": epoch,
             "index": index,
-            "state": copy.deepcopy(self._stream.state_dict()) if self._stateful else None,
+            **self._state.save(between_epochs=epoch > 0 and index == 0),
             "exhausted": self._iterator is None,
             "ranks": self._world.size if self._per_rank else None,
         }
@@ -65,10 +96,16 @@ class StreamFeed:
     def steps(
         self, first: int, last: int | None, position: Any = None
     ) -> Generator[StepData, None, None]:
+        upcoming, self._upcoming = self._upcoming, None
+        if position or upcoming is None:
+            upcoming = self._steps_from(first, position)
+        yield from islice(upcoming, None if last is None else max(last - first, 0))
+
+    def _steps_from(self, first: int, position: Position | None) -> Iterator[StepData]:
         epoch, index = self._seek(position) if position else (0, 0)
         items: list[Any] = []
         examples = passes = 0
-        for step in count(first) if last is None else range(first, last):
+        for step in count(first):
             if not examples:
                 items, examples, passes = self._read_together(epoch, index)
             if not examples:
@@ -76,18 +113,19 @@ class StreamFeed:
                     f"The stream gave no step's worth of examples in epoch {epoch}. It must not be "
                     "empty, and its __iter__ must start again from the beginning for each epoch."
                 )
-            load = partial(self._collate, step, items, passes)
+            load = partial(self._collate, step, items, passes, epoch, index)
             step_data = StepData(examples, epoch, False, load, self._position(epoch, index + 1))
             index += 1
             items, examples, passes = self._read_together(epoch, index)
             if not examples:
                 epoch, index = epoch + 1, 0
                 step_data.ends_epoch, step_data.position = True, self._position(epoch, 0)
+            self._history.recent.append((step + 1, step_data.position))
             yield step_data
             if step_data.ends_epoch and not self._batching.training:
                 return
 
-    def check_position(self, position: dict[str, Any]) -> None:
+    def check_position(self, position: Position) -> None:
         ranks = position["ranks"]
         if ranks not in (None, self._world.size) or (self._per_rank and ranks is None):
             raise CheckpointError(
@@ -95,21 +133,27 @@ class StreamFeed:
                 f"not on {self._world.size}. Or start a new run from it with init_from."
             )
 
-    def _seek(self, position: dict[str, Any]) -> tuple[int, int]:
+    def _seek(self, position: Position) -> tuple[int, int]:
         epoch, index = position["epoch"], position["index"]
-        self._per_rank = position["ranks"] is not None
-        if self._stateful and position["state"] is not None:
-            self._stream.load_state_dict(position["state"])
+        if epoch or index:  # Before the first step, the ranks haven't compared their streams.
+            self._per_rank = position["ranks"] is not None
+        reads = dict(self._history.reads)
+        if (epoch, index) in reads:
+            self._read_before, self._iterator = reads, self._stream
+        elif self._state.load(position):
             self._restored = True
             if index and not position["exhausted"]:
                 self._open(epoch)
                 self._restored = False
+            elif index:
+                self._state.end_pass()
         else:
             warn(
                 f"The stream can't restore its place, so it is replayed: {index} steps of epoch "
                 f"{epoch}. That is exact if it yields the same examples each time. "
                 "With state_dict and load_state_dict (and no shuffle buffer) it needs no replay."
             )
+            self._restored = position.get("epoch_state") is not None
             for earlier in range(index):
                 self._read(epoch, earlier)
         return epoch, index
@@ -124,38 +168,66 @@ class StreamFeed:
         batching = self._batching
         rng.seed_all(rng.derive(batching.seed, batching.purpose, epoch, index, 1 + rank))
 
-    def _take(self, wanted: int) -> list[Any]:
-        items = [] if self._iterator is None else list(islice(self._iterator, wanted))
+    def _take(self, wanted: int, epoch: int, place: int) -> list[Any]:
+        """The next examples, of which the first is the epoch's number `place`."""
+        items: list[Any] = []
+        if self._iterator is None:
+            return items
+        try:
+            items.extend(islice(self._iterator, wanted))
+        except Exception as error:
+            failures.note_example(error, str(place + len(items)), self._source(epoch))
+            raise
+        if not self._has_read:
+            self._has_read = True
+            self._state.look_for_shuffle_buffer(self._iterator)
         if len(items) < wanted:
             self._iterator = None
+            self._state.end_pass()
         return items
+
+    def _source(self, epoch: int) -> str:
+        own = f" of rank {self._world.rank}" if self._per_rank else ""
+        return f"{self._batching.source} (the stream{own} in epoch {epoch}, counted from 0)"
+
+    @property
+    def _wanted(self) -> int:
+        """How many examples this rank reads for a step."""
+        batching = self._batching
+        if not self._per_rank:
+            return batching.step_size
+        return sum(size for _, size in batching.spans(batching.step_size, self._world.rank))
 
     def _read(self, epoch: int, index: int) -> list[Any]:
         """The examples that this rank reads for a step."""
+        if self._read_before and (epoch, index) in self._read_before:
+            return self._read_before.pop((epoch, index))
         batching, world = self._batching, self._world
         items = []
         if index == 0:
             self._open(epoch)
-            items = self._take(1)
-            if not items and self._restored:  # It was restored to the end of the epoch before.
-                self._open(epoch)
-                items = self._take(1)
+            items = self._take(1, epoch, 0)
+            if not items and self._restored:
+                self._open(epoch)  # It was restored to the end of the epoch before.
+                items = self._take(1, epoch, 0)
             self._restored = False
             if self._per_rank is None:
                 self._per_rank = self._ranks_differ(items)
         self._seed(epoch, index + 1, world.rank if self._per_rank else 0)
-        wanted = batching.step_size
-        if self._per_rank:
-            if self._data.drop_last or not batching.spans(wanted, world.size - 1):
-                raise InputError(
-                    "When each rank has a stream of its own, drop_last must be off and "
-                    f"batch_size at least the number of ranks, {world.size}."
-                )
-            wanted = sum(size for _, size in batching.spans(wanted, world.rank))
-        items += self._take(wanted - len(items))
+        if self._per_rank and (
+            self._data.drop_last or not batching.spans(batching.step_size, world.size - 1)
+        ):
+            raise InputError(
+                "When each rank has a stream of its own, drop_last must be off and "
+                f"batch_size at least the number of ranks, {world.size}."
+            )
+        wanted = self._wanted
+        items += self._take(wanted - len(items), epoch, index * wanted + len(items))
         if self._data.drop_last:
             unit = wanted if batching.training else batching.batch_size
             del items[len(items) - len(items) % unit :]
+        if self._one_shot:
+            self._history.reads.append(((epoch, index), items))
         return items
 
     def _ranks_differ(self, first: list[Any]) -> bool:
@@ -192,32 +264,32 @@ class StreamFeed:
         ]
         return [(offset, share) for offset, share in shares if share]
 
-    def _collate(self, step: int, items: list[Any], passes: int) -> list[Microbatch]:
-        batching = self._batching
+    def _collate(
+        self, step: int, items: list[Any], passes: int, epoch: int, index: int
+    ) -> list[Microbatch]:
+        batching, collate = self._batching, self._data.collate_fn or default_collate
         shares = [(offset, share, len(share)) for offset, share in self._share(items)]
         if batching.lockstep:
             self._spare = items[: batching.batch_size] or self._spare
             if not self._spare:
                 raise InputError("With a sharded model, every rank's stream needs an example.")
             shares += [(0, self._spare, 0)] * (passes - len(shares))
-        microbatches = []
+        elif not (batching.training or self._spare):
+            self._spare = shares[0][1] if shares else items
+        microbatches: list[Microbatch] = []
         for offset, share, size in shares:
             rng.seed_all(rng.derive(batching.seed, batching.purpose, *batching.place(step, offset)))
-            microbatches.append(
-                Microbatch((self._data.collate_fn or default_collate)(share), offset, size)
-            )
+            try:
+                microbatches.append(Microbatch(collate(share), offset, size))
+            except Exception as error:
+                within = sum(done.size for done in microbatches) if self._per_rank else offset
+                names = [str(index * self._wanted + within + at) for at in range(len(share))]
+                failures.note_batch(error, collate, share, names, self._source(epoch))
+                raise
         return microbatches
 
-
-def _saves_its_place(stream: Any) -> bool:
-    if not (hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")):
-        return False
-    # Hugging Face's shuffle buffer is left out of the state, so such a stream would lose examples.
-    stages: list[Any] = [getattr(stream, "_ex_iterable", None)]
-    while stages:
-        stage = stages.pop()
-        if "BufferShuffled" in type(stage).__name__:
-            return False
-        stages += getattr(stage, "ex_iterables", [])
-        stages += [stage.ex_iterable] if hasattr(stage, "ex_iterable") else []
-    return True
+    def dummy(self, size: int) -> Any:
+        """A batch for a pass that counts for nothing: this rank's first examples, if it has any."""
+        if not self._spare:
+            raise InputError("When the loss communicates, every rank's stream needs an example.")
+        return (self._data.collate_fn or default_collate)([*islice(cycle(self._spare), size)])

@@ -42,7 +42,9 @@ def bring_to_first_step(
 ) -> RunState:
     state, world, losses = plan.state, World.on_host(), plan.losses()
     if checkpoint is None:
-        progress.start(feed.first_position())
+        start = feed.first_position(state.step)
+        progress.epoch = start["epoch"] if start else 0  # Only a stream's end depends on it.
+        progress.start(start)
         _initialise_weights(plan, world)
         at_first_step: AbstractContextManager[None] = nullcontext()
     else:

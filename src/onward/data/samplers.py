@@ -1,0 +1,77 @@
+"""Data that was divided between the ranks before Onward divides it, as a plain loop needs it."""
+
+import copy
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import Subset
+
+from onward.data.shuffle import Indices
+from onward.distributed import World
+from onward.errors import InputError, warn
+from onward.torchutil.tree import digest
+
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+_WHOLE = (
+    "Onward divides each step between the ranks itself, so give every rank the whole dataset in "
+    "the same order. A DistributedSampler can be passed as it is: order=sampler."
+)
+
+
+def gives_a_share(sampler: Any) -> bool:
+    """Whether it is a DistributedSampler over this job's ranks, or is made like one."""
+    return hasattr(sampler, "rank") and 1 < World().size == getattr(sampler, "num_replicas", None)
+
+
+def whole_order(sampler: Any, read: Callable[[Any], Indices], size: int) -> Indices:
+    """The order that `sampler` deals out to the ranks, for a dataset of `size` examples.
+
+    Each rank works all shares out by itself. They can't ask each other, because data workers
+    reach an epoch's end at different steps on different ranks.
+    """
+    ranks = range(sampler.num_replicas)
+    samplers = [sampler if rank == sampler.rank else _on_rank(sampler, rank) for rank in ranks]
+    shares = [read(each) for each in samplers]
+    turns = np.concatenate([np.arange(len(share)) for share in shares])
+    whole = np.concatenate(shares)[np.argsort(turns, kind="stable")]
+    # To make the shares equally long, it repeats the first examples. Onward needs no such padding.
+    padding = whole[size:]
+    if len(padding) < len(ranks) and np.array_equal(padding, np.resize(whole[:size], len(padding))):
+        return whole[:size]
+    return whole
+
+
+def _on_rank(sampler: Any, rank: int) -> Any:
+    twin = copy.copy(sampler)
+    twin.rank = rank
+    for name, value in vars(sampler).items():
+        if isinstance(value, _GENERATORS):  # That rank draws from a generator of its own.
+            setattr(twin, name, copy.deepcopy(value))
+    return twin
+
+
+def check_ranks_agree(dataset: Any, order: Indices | None, world: World) -> None:
+    """Compare what can be compared without loading an example. `order` is the user's first."""
+    if world.size == 1:
+        return
+    size, subsets = len(dataset), []
+    while isinstance(dataset, Subset):
+        subsets.append(torch.as_tensor(dataset.indices))
+        dataset = dataset.dataset
+    length = size if order is None else len(order)
+    mine = size, length, digest(order), digest(subsets)
+    sizes, lengths, orders, parts = zip(*world.gather(mine), strict=True)
+    if len(set(sizes)) > 1:
+        raise InputError(f"The ranks' datasets have {[*sizes]} examples. {_WHOLE}")
+    if len(set(orders)) > 1:
+        if len(set(lengths)) > 1 or abs(sum(lengths) - size) < world.size:
+            raise InputError(
+                f"order gives each rank its own share of the {size} examples, {[*lengths]}, so "
+                f"only a part of them would be used. {_WHOLE}"
+            )
+        warn(f"order differs between the ranks, so an epoch skips and repeats examples. {_WHOLE}")
+    if len(set(parts)) > 1:
+        warn(f"Each rank has another Subset, of which an epoch uses only a part. {_WHOLE}")
