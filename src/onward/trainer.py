@@ -3,14 +3,14 @@
 import os
 import signal
 import time
-from collections.abc import Iterable, Mapping
-from contextlib import closing, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from onward.callbacks.base import Callback
-from onward.callbacks.dispatch import Hooks, check_callbacks
+from onward.callbacks.dispatch import check_callbacks, hooks_apart
 from onward.callbacks.run import Inbox, Run
 from onward.conf import StopCriterionConf, TrainingConf, as_stop_conf, as_training_conf
 from onward.data.spec import as_data
@@ -104,8 +104,8 @@ class Trainer:
         if data is None and self._validation is None:
             raise InputError("There is nothing to validate on: pass data, or validation=...")
         inbox, data = Inbox(), as_data(self._validation if data is None else data)
-        with rng.preserved(self.device):
-            metrics = self._evaluator(inbox).validate(data)
+        with self._evaluator(inbox) as evaluator:
+            metrics = evaluator.validate(data)
         logged, _ = inbox.take(World.on_host())
         return metrics | logged
 
@@ -115,8 +115,8 @@ class Trainer:
         Every rank gets all of them, on the CPU and in the dataset's order.
         """
         function = None if fn is None else self._plan().loss("", fn)
-        with rng.preserved(self.device):
-            return self._evaluator(Inbox()).predict(as_data(data), function)
+        with self._evaluator(Inbox()) as evaluator:
+            return evaluator.predict(as_data(data), function)
 
     def _plan(self) -> Plan:
         return Plan(
@@ -134,13 +134,14 @@ class Trainer:
             config=self._config,
         )
 
-    def _evaluator(self, inbox: Inbox) -> Evaluator:
-        """One that stands apart from any fit."""
+    @contextmanager
+    def _evaluator(self, inbox: Inbox) -> Iterator[Evaluator]:
+        """One that stands apart from any fit, even from one whose callback asks for it."""
         plan, state = self._plan(), self.state
         batching, progress = plan.batching(), Progress(state, plan.conf.max_steps)
         run = Run(state, plan.conf, plan.device, batching.world, plan.run_dir, progress, inbox)
-        hooks = Hooks(plan.callbacks, run, inbox)
-        return Evaluator(plan.losses(), batching, state, progress, hooks)
+        with rng.preserved(self.device), hooks_apart(plan.callbacks, run, inbox) as hooks:
+            yield Evaluator(plan.losses(), batching, state, progress, hooks)
 
 
 def _train(fit: Fit) -> str:

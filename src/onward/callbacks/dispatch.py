@@ -2,7 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 from onward.callbacks.base import Callback
@@ -45,6 +46,40 @@ def _overrides(callback: Any, name: str) -> bool:
     return hook is not None and getattr(hook, "__func__", None) is not getattr(Callback, name)
 
 
+class Scorer(Callback):
+    """A callback that can serve `Trainer.validate()` and keep the run's own figures apart."""
+
+    def set_aside(self, run: Run, *, in_hook: bool) -> AbstractContextManager[None]:
+        """Surrounds that validation, which is called from a hook, or else outside any fit."""
+        raise NotImplementedError
+
+
+_under_way: list[tuple[str, Any, Mapping[str, Any]]] = []
+"""The hooks that are running: each one's name, itself, and the callbacks that it is among."""
+
+
+@contextmanager
+def hooks_apart(callbacks: list[Any], run: Run, inbox: Inbox) -> Iterator["Hooks"]:
+    """The hooks for a validation that isn't the run's own.
+
+    Inside another validation, only a Scorer takes part. Any other callback would lose the sums
+    that it has begun, or call for this validation again, without end.
+    """
+    with ExitStack() as stack:
+        chosen = []
+        for callback in callbacks:
+            calls = [call for call in _under_way if id(callback) in map(id, call[2].values())]
+            validating = [hook for name, hook, _ in calls if name.startswith("on_validation")]
+            if isinstance(callback, Scorer):
+                if any(getattr(hook, "__self__", None) is callback for hook in validating):
+                    continue
+                stack.enter_context(callback.set_aside(run, in_hook=bool(calls)))
+            elif validating:
+                continue
+            chosen.append(callback)
+        yield Hooks(chosen, run, inbox)
+
+
 class Hooks:
     """Calls the hooks that someone overrides."""
 
@@ -78,7 +113,11 @@ class Hooks:
         if hooks := self.overridden[name]:
             self.seed(name, place)
             for hook in hooks:
-                hook(self._run, *args)
+                _under_way.append((name, hook, self._callbacks))
+                try:
+                    hook(self._run, *args)
+                finally:
+                    _under_way.pop()
 
     def collect_states(self, *, trial: bool = False) -> dict[str, dict[str, Any]]:
         """Each callback's state. A trial asks stand-ins, so that none counts it as a save."""

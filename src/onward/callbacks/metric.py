@@ -1,19 +1,22 @@
 """Feeding validation's outputs to a metric."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
-from onward.callbacks.base import Callback
+from onward.callbacks.dispatch import Scorer
 from onward.callbacks.run import Run
-from onward.distributed import World
-from onward.errors import InputError
+from onward.errors import InputError, warn
+from onward.metrics.aside import restored_afterwards
 from onward.metrics.best import Best
+from onward.metrics.direction import with_directions
+from onward.metrics.foreign import Direct, feeder_for, torchmetrics_in
 from onward.metrics.scalars import as_scalar
 
 
-class MetricCallback(Callback):
+class MetricCallback(Scorer):
     """Logs an Onward or torchmetrics metric of validation's "outputs" as `<prefix>/<name>`.
 
     Args:
@@ -23,7 +26,8 @@ class MetricCallback(Callback):
         select: picks from the outputs what to pass instead.
         scale: multiplies the values, for example by the targets' standard deviation.
         mode: whether the best value, logged at the end as `<prefix>/best_<name>`, is the "min"
-            or the "max". By default a torchmetrics metric knows; otherwise it is "min".
+            or the "max". By default a torchmetrics metric says which, and gets no best value if
+            it doesn't. For other metrics the default is "min".
     """
 
     def __init__(
@@ -42,14 +46,23 @@ class MetricCallback(Callback):
         self._prefix = prefix.rstrip("/") + "/" if prefix else ""
         self._mode = mode
         self._best: dict[str, Best] = {}
+        self._feeder = Direct(metric)
+
+    @contextmanager
+    def set_aside(self, run: Run, *, in_hook: bool) -> Iterator[None]:
+        own, self._best = (self._best, self._feeder), {}
+        try:
+            # Outside a fit, the user may want to read more from the metric afterwards.
+            with restored_afterwards(self.metric) if in_hook else nullcontext():
+                yield
+        finally:
+            self._best, self._feeder = own
 
     def on_validation_start(self, run: Run) -> None:
         if isinstance(self.metric, torch.nn.Module):
             self.metric.to(run.device)
-            for member in self.metric.modules():
-                if run.world_size > 1 and getattr(member, "dist_sync_fn", True) is None:
-                    member.dist_sync_fn = _gather_states  # type: ignore[assignment]
         self.metric.reset()
+        self._feeder = feeder_for(self.metric, run.device)
 
     def on_validation_step(self, run: Run, batch: Any, outputs: Any) -> None:
         if outputs is None:
@@ -57,28 +70,29 @@ class MetricCallback(Callback):
                 f"The metric {self._name!r} needs loss_fn to return a dict with "
                 '"outputs", such as {"loss": loss, "outputs": (prediction, target)}.'
             )
-        chosen = outputs if self._select is None else self._select(outputs)
-        if isinstance(chosen, Mapping):
-            self.metric.update(**chosen)
-        else:
-            self.metric.update(*(chosen if isinstance(chosen, tuple | list) else (chosen,)))
+        self._feeder.update(outputs if self._select is None else self._select(outputs))
 
     def on_validation_end(self, run: Run, metrics: dict[str, float]) -> None:
-        computed = self.metric.compute()
-        parts = computed if isinstance(computed, Mapping) else {"value": computed}
-        for key, part in parts.items():
+        for key, part, direction in with_directions(self.metric, self._feeder.compute):
             stem = self._name if key == "value" else f"{self._name}_{key}"
             values = part.flatten().tolist() if hasattr(part, "flatten") else [part]
+            if direction is not None and self._scale < 0 and torchmetrics_in(self.metric):
+                direction = "min" if direction == "max" else "max"
             for index, value in enumerate(values):
                 name = stem if len(values) == 1 else f"{stem}_{index}"
                 score = metrics[self._prefix + name] = as_scalar(value, name) * self._scale
-                self._best.setdefault(name, Best(name, self._mode_of(key))).offer(score, run.step)
+                self._offer(name, self._mode or direction, score, run.step)
 
-    def _mode_of(self, key: str) -> str:
-        member = (
-            dict(self.metric.items()).get(key) if hasattr(self.metric, "items") else self.metric
-        )
-        return self._mode or ("max" if getattr(member, "higher_is_better", False) else "min")
+    def _offer(self, name: str, mode: str | None, score: float, step: int) -> None:
+        if name in self._best and (saved := self._best[name].mode) != mode:
+            del self._best[name]
+            if mode is not None:
+                warn(
+                    f"The checkpoint kept the {saved} of {name!r}, but its best is the {mode}. "
+                    f"So {self._prefix}best_{name} counts from step {step}."
+                )
+        if mode is not None:
+            self._best.setdefault(name, Best(name, mode)).offer(score, step)
 
     def on_checkpoint_save(self, run: Run, checkpoint: dict[str, Any]) -> None:
         checkpoint.update({name: best.state_dict() for name, best in self._best.items()})
@@ -91,9 +105,3 @@ class MetricCallback(Callback):
     def on_fit_end(self, run: Run) -> None:
         found = {name: best.value for name, best in self._best.items() if best.value is not None}
         run.log({f"{self._prefix}best_{name}": value for name, value in found.items()})
-
-
-def _gather_states(state: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
-    """torchmetrics' own gather fails when a rank had no batch, and so can't know the dtype."""
-    parts = (World.on_host() if group is None else World(group)).gather(state.cpu())
-    return [part.to(state.device) for part in parts if part.numel()] or [state]

@@ -1,14 +1,17 @@
 """Throughput and latency."""
 
 import math
+import operator
 import time
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
-from onward.callbacks.base import Callback
+from onward.callbacks.dispatch import Scorer
 from onward.callbacks.run import Run
 from onward.distributed import World
 from onward.errors import InputError
@@ -46,7 +49,7 @@ class _Timings:
         return figures
 
 
-class PerformanceCallback(Callback):
+class PerformanceCallback(Scorer):
     """Logs examples/s, total time, and mean and percentile latency, under `performance/<mode>/`.
 
     Args:
@@ -65,14 +68,27 @@ class PerformanceCallback(Callback):
     def _reset(self) -> None:
         self._timings, self._seen = _Timings(), 0
         self._started: Any = None
-        self._on_gpu: deque[tuple[Any, Any]] = deque()
+        self._pauses: list[Any] = []
+        """The starts and ends, since `_started`, of validations that callbacks asked for."""
+        self._on_gpu: deque[list[Any]] = deque()
+
+    @contextmanager
+    def set_aside(self, run: Run, *, in_hook: bool) -> Iterator[None]:
+        own = self._timings, self._seen, self._started, self._pauses, self._on_gpu
+        paused = _now(run)
+        self._reset()
+        try:
+            yield
+        finally:
+            self._timings, self._seen, self._started, self._pauses, self._on_gpu = own
+            self._pauses += [paused, _now(run)]
 
     def on_fit_start(self, run: Run) -> None:
         self._reset()
 
     def on_batch_start(self, run: Run) -> None:
         if self._mode == "train":
-            self._started = _now(run)
+            self._started, self._pauses = _now(run), []
 
     def on_step_end(self, run: Run) -> None:
         if self._mode == "train":
@@ -94,23 +110,25 @@ class PerformanceCallback(Callback):
             metrics.update(self._figures(World.on_host()))
 
     def _stop(self, run: Run) -> None:
-        started, self._started = self._started, _now(run)
+        moments = [self._started, *self._pauses, _now(run)]
+        self._started, self._pauses = moments[-1], []
         self._seen += 1
         if self._seen <= self._warmup:
             return
         self._timings.examples += run.examples
         self._timings.weight = self._timings.weight + run.weight if self._unit else 0.0
-        if isinstance(started, float):
-            self._timings.add(self._started - started)
+        if isinstance(self._started, float):
+            self._timings.add(sum(map(operator.sub, moments[1::2], moments[::2])))
         else:
-            self._on_gpu.append((started, self._started))
+            self._on_gpu.append(moments)
             self._read_events(wait=False)
 
     def _read_events(self, *, wait: bool) -> None:
-        while self._on_gpu and (wait or self._on_gpu[0][1].query()):
-            started, ended = self._on_gpu.popleft()
-            ended.synchronize()
-            self._timings.add(started.elapsed_time(ended) / 1000)
+        while self._on_gpu and (wait or self._on_gpu[0][-1].query()):
+            events = self._on_gpu.popleft()
+            events[-1].synchronize()
+            spans = zip(events[::2], events[1::2], strict=True)
+            self._timings.add(sum(started.elapsed_time(ended) for started, ended in spans) / 1000)
 
     def _figures(self, world: World) -> dict[str, float]:
         self._read_events(wait=True)

@@ -23,6 +23,11 @@ def forget_side_groups() -> None:
     _side_groups.clear()
 
 
+def background_groups() -> list[Any]:
+    """The groups in which Onward's other threads talk."""
+    return [group for name, (_, group) in _side_groups.items() if name != "control"]
+
+
 class World:
     """The ranks of a process group. With a single process every exchange is free."""
 

@@ -1,16 +1,17 @@
 """Validation and prediction: one pass over a dataset, in which every example counts once."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from onward.callbacks.dispatch import Hooks
 from onward.data.batching import Batching, Microbatch
-from onward.data.feed import open_feed, steps_on
+from onward.data.feed import Feed, open_feed, steps_on
 from onward.data.spec import Data
+from onward.distributed import idle
 from onward.errors import InputError
 from onward.metrics.scalars import Means
 from onward.state.progress import Progress
@@ -19,6 +20,37 @@ from onward.state.train_state import TrainState
 from onward.step.loss import Loss
 from onward.torchutil import rng
 from onward.torchutil.tree import detach, to_device
+
+
+@dataclass(frozen=True)
+class _Round:
+    """One batch for each rank, as far as they last. Toward the end, some ranks may have none.
+
+    Those must not call the loss without need, since it may count its calls. But one that
+    communicates, as a contrastive loss does, would wait for them for ever. So in a `short` round
+    the ranks that have a batch tell the others whether they are needed.
+    """
+
+    microbatch: Microbatch | None
+    short: bool
+    batching: Batching
+    feed: Feed
+
+    @property
+    def size(self) -> int:
+        return 0 if self.microbatch is None else self.microbatch.size
+
+    def run(self, function: Callable[[Any], Any]) -> Any:
+        """`function(batch)`. Where `size` is 0, it may get a dummy, and its result is of no use."""
+        if self.microbatch is not None:
+            with nullcontext() if self.batching.lockstep else self.watched():
+                return function(self.microbatch.batch)
+        if size := idle.size_if_needed():
+            function(to_device(self.feed.dummy(size), self.batching.device))
+        return None
+
+    def watched(self) -> AbstractContextManager[None]:
+        return idle.working(self.size) if self.short else nullcontext()
 
 
 class Evaluator:
@@ -36,36 +68,38 @@ class Evaluator:
         """The figures of a validation that a callback ended by raising."""
 
     @contextmanager
-    def _batches(self, data: Data, cancelled: Callable[[], bool]) -> Iterator[Iterator[Microbatch]]:
+    def _rounds(self, data: Data, cancelled: Callable[[], bool]) -> Iterator[Iterator[_Round]]:
         """This rank's batches, each with its offset in the dataset and the generators seeded for
         it. Ranks take whole batches in turn, so the results don't depend on their number."""
         state, base = self._state, self._batching
         size = data.batch_size or base.batch_size
         batching = replace(base, batch_size=size, batches=base.world.size, training=False)
-        steps = steps_on(batching.device, open_feed(data, batching))
+        feed = open_feed(data, batching)
+        steps = steps_on(batching.device, feed)
 
-        def microbatches() -> Iterator[Microbatch]:
+        def rounds() -> Iterator[_Round]:
             for index, step_data in enumerate(steps):
                 if cancelled():
                     raise Cancelled
-                for microbatch in step_data.load():
+                if (microbatch := next(iter(step_data.load()), None)) is not None:
                     _, microbatch.offset = batching.place(index, microbatch.offset)
                     seed = rng.derive(base.seed, rng.Purpose.VALIDATION_FORWARD, microbatch.offset)
                     rng.seed_all(seed, base.device)
-                    yield microbatch
+                short = step_data.examples <= batching.step_size - size
+                yield _Round(microbatch, short, batching, feed)
 
         with ExitStack() as stack:
             stack.enter_context(closing(steps))
             stack.enter_context(scoring(state))
-            yield microbatches()
+            yield rounds()
 
     def validate(self, data: Data, cancelled: Callable[[], bool] = bool) -> dict[str, float]:
         """Raises Cancelled, on every rank, once `cancelled()` holds."""
         hooks, means = self._hooks, Means()
-        with self._batches(data, cancelled) as microbatches:
+        with self._rounds(data, cancelled) as rounds:
             hooks.call("on_validation_start")
-            for microbatch in microbatches:
-                self._validate_one(microbatch, means)
+            for turn in rounds:
+                self._validate_one(turn, means)
         figures = means.take(self._batching.world)
         metrics = {f"validation/{key}": value for key, value in figures.items()}
         self.unlogged = metrics
@@ -73,15 +107,23 @@ class Evaluator:
         self.unlogged = {}
         return metrics
 
-    def _validate_one(self, microbatch: Microbatch, means: Means) -> None:
-        batch, size = microbatch.batch, microbatch.size
-        measured = [loss.measure(batch, size, means) for loss in self._losses]
-        if size:
-            pairs = zip(self._losses, measured, strict=True)
-            named = {loss.name: detach(output.outputs) for loss, output in pairs}
-            outputs = named.get("", named)
-            with self._progress.showing_batch(size, measured[0].weight):
-                self._hooks.call("on_validation_step", batch, outputs, place=microbatch.offset)
+    def _validate_one(self, turn: _Round, means: Means) -> None:
+        losses, microbatch, size = self._losses, turn.microbatch, turn.size
+        measured = turn.run(lambda batch: [loss.measure(batch, size, means) for loss in losses])
+        if not self._hooks.overridden["on_validation_step"]:
+            return
+        if microbatch is None or not size:
+            if idle.size_if_needed():
+                raise InputError(
+                    "on_validation_step communicates with the other ranks, but this one has no "
+                    "batch left to call it with. Communicate in on_validation_end instead."
+                )
+            return
+        pairs = zip(losses, measured, strict=True)
+        named = {loss.name: detach(output.outputs) for loss, output in pairs}
+        batch, outputs = microbatch.batch, named.get("", named)
+        with self._progress.showing_batch(size, measured[0].weight), turn.watched():
+            self._hooks.call("on_validation_step", batch, outputs, place=microbatch.offset)
 
     def predict(self, data: Data, function: Loss | None) -> list[Any]:
         def outputs(loss: Loss, batch: Any) -> Any:
@@ -93,16 +135,19 @@ class Evaluator:
                 )
             return result["outputs"]
 
+        def compute(batch: Any) -> Any:
+            if function is not None:
+                return function.call(batch)
+            named = {loss.name: outputs(loss, batch) for loss in self._losses}
+            return named.get("", named)
+
         mine = []
-        with self._batches(data, bool) as microbatches:
-            for microbatch in microbatches:
-                if function is not None:
-                    result = function.call(microbatch.batch)
-                else:
-                    named = {loss.name: outputs(loss, microbatch.batch) for loss in self._losses}
-                    result = named.get("", named)
-                if microbatch.size:
-                    mine.append((microbatch.offset, to_device(detach(result), torch.device("cpu"))))
+        with self._rounds(data, bool) as rounds:
+            for turn in rounds:
+                result = turn.run(compute)
+                if turn.microbatch is not None and turn.size:
+                    on_host = to_device(detach(result), torch.device("cpu"))
+                    mine.append((turn.microbatch.offset, on_host))
         everyone = [pair for pairs in self._batching.world.gather(mine) for pair in pairs]
         return [result for _, result in sorted(everyone, key=lambda pair: pair[0])]
 

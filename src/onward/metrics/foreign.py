@@ -1,0 +1,146 @@
+"""Feeding a metric so that several ranks compute what one process would, torchmetrics' too."""
+
+import pickle
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+
+from onward.distributed import World
+from onward.torchutil import rng
+from onward.torchutil.tree import to_device
+
+_ORDERLESS = ("dim_zero_sum", "dim_zero_min", "dim_zero_max")
+
+
+def torchmetrics_in(metric: Any) -> list[Any]:
+    """The torchmetrics metrics that `metric` is, wraps or collects."""
+    package = sys.modules.get("torchmetrics")
+    if package is None or not isinstance(metric, torch.nn.Module):
+        return []
+    return [part for part in metric.modules() if isinstance(part, package.Metric)]
+
+
+@contextmanager
+def replaced(member: Any, **attributes: Any) -> Iterator[None]:
+    # Through vars(), because some wrappers pass what is set on to the metric inside.
+    before = {name: vars(member)[name] for name in attributes}
+    vars(member).update(attributes)
+    try:
+        yield
+    finally:
+        vars(member).update(before)
+
+
+class Direct:
+    """For one process, and for a metric that combines its ranks itself, as Onward's do."""
+
+    def __init__(self, metric: Any) -> None:
+        self._metric = metric
+
+    def update(self, outputs: Any) -> None:
+        if isinstance(outputs, Mapping):
+            self._metric.update(**outputs)
+        else:
+            self._metric.update(*(outputs if isinstance(outputs, tuple | list) else (outputs,)))
+
+    def compute(self) -> Any:
+        return self._metric.compute()
+
+
+class _OverRanks(Direct):
+    def __init__(self, metric: Any, world: World, device: torch.device) -> None:
+        super().__init__(metric)
+        self._world, self._device = world, device
+        self._kept: list[bytes] = []
+
+    def _keep(self, outputs: Any) -> None:
+        """As bytes, so that later batches can't change them. They only go to this job's ranks."""
+        on_host = to_device(outputs, torch.device("cpu"))
+        self._kept.append(pickle.dumps((on_host, torch.get_rng_state())))
+
+    def _update_from(self, kept: bytes) -> None:
+        outputs, generator = pickle.loads(kept)
+        with rng.preserved(self._device):
+            torch.set_rng_state(generator)  # A BootStrapper draws in its update.
+            Direct.update(self, to_device(outputs, self._device))
+
+    def _compute_with(self, **attributes: Any) -> Any:
+        with ExitStack() as stack:
+            for member in torchmetrics_in(self._metric):
+                stack.enter_context(replaced(member, **attributes))
+            return self._metric.compute()
+
+
+class _ByStates(_OverRanks):
+    """Each rank updates with its own batches, and torchmetrics adds the states up."""
+
+    def update(self, outputs: Any) -> None:
+        if not self._kept:
+            self._keep(outputs)
+        super().update(outputs)
+
+    def compute(self) -> Any:
+        if not all(self._world.gather(bool(self._kept))):
+            # Many metrics learn their states' shapes from a first batch. So a rank that had none
+            # borrows one, and then leaves its states out.
+            firsts = [kept for each in self._world.gather(self._kept) for kept in each]
+            if firsts and not self._kept:
+                self._update_from(firsts[0])
+        return self._compute_with(dist_sync_fn=partial(_gather_state, bool(self._kept)))
+
+
+def _gather_state(counts: bool, state: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+    world = World.on_host() if group is None else World(group)
+    parts = world.gather(state.cpu() if counts else None)
+    return [part.to(state.device) for part in parts if part is not None] or [state]
+
+
+class _ByOutputs(_OverRanks):
+    """Every rank updates with all batches, in the dataset's order. That is right for any metric.
+
+    It waits for the end, because the ranks' numbers of batches differ.
+    """
+
+    def update(self, outputs: Any) -> None:
+        self._keep(outputs)
+
+    def compute(self) -> Any:
+        mine = iter(self._kept)
+        for _ in range(max(self._world.gather(len(self._kept)))):
+            for kept in self._world.gather(next(mine, None)):  # Ranks take batches in turn.
+                if kept is not None:
+                    self._update_from(kept)
+        self._kept = []
+        return self._compute_with(distributed_available_fn=lambda: False)
+
+
+def feeder_for(metric: Any, device: torch.device) -> Direct:
+    """For one validation."""
+    world, members = World.on_host(), torchmetrics_in(metric)
+    if world.size == 1 or not members:
+        return Direct(metric)
+    # With a group of its own, a metric isn't meant to cover all ranks.
+    grouped = any(_has_own_group(member, world) for member in members)
+    kind = _ByStates if grouped or all(map(_adds_up, members)) else _ByOutputs
+    return kind(metric, world, device)
+
+
+def _has_own_group(member: Any, world: World) -> bool:
+    return member.process_group is not None and World(member.process_group).size < world.size
+
+
+def _adds_up(member: Any) -> bool:
+    """Whether its states are tensors that combine to the same value in any order."""
+    states, wraps = vars(member).get("_reductions"), len(torchmetrics_in(member)) > 1
+    if states is None or not member.sync_on_compute:
+        return False
+    if wraps or not states:  # A wrapper's own states, such as Running's window, are never synced.
+        return wraps and not states
+    return all(
+        getattr(reduce, "__name__", None) in _ORDERLESS and torch.is_tensor(getattr(member, name))
+        for name, reduce in states.items()
+    )
