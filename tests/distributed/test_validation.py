@@ -192,6 +192,31 @@ def test_random_metrics_and_streams_that_leave_a_rank_empty():
         torch.testing.assert_close(streamed, expected, rtol=1e-5, atol=0)
 
 
+def test_subclasses_that_use_the_metric_themselves_and_a_validation_inside_another():
+    class Updates(MetricCallback):
+        def on_validation_step(self, run, batch, outputs):
+            self.metric.update(outputs)
+
+    class Computes(MetricCallback):
+        def on_validation_end(self, run, metrics):
+            metrics["own"] = self.metric.compute().sum().item()
+
+    def main(rank):
+        class Asker(Callback):
+            def on_validation_end(self, run, metrics):
+                metrics["other"] = trainer.validate(torch.tensor([7.0]))["validation/all"]
+
+        callbacks = [Asker(), MetricCallback(tm.CatMetric(), "all"), Computes(tm.CatMetric(), "")]
+        callbacks += [Updates(tm.SumMetric(), "sum"), Updates(tm.CatMetric(), "cat")]
+        loss_fn = lambda model, x: {"loss": model(0), "outputs": x}  # noqa: E731
+        trainer = toy.dial(torch.ones(1), loss_fn, batch_size=1, options={"callbacks": callbacks})
+        found = trainer.validate(torch.tensor([1.0, 2, 4]))
+        joined = [[found[f"validation/{name}_{i}"] for i in range(3)] for name in ("all", "cat")]
+        return found["other"], found["own"], found["validation/sum"], joined[0], sum(joined[1])
+
+    assert ranks.results(2, main) == [(7, 7, 7, [1, 2, 4], 7)] * 2
+
+
 def gathering(model, x):
     """Its loss is its own examples' mean, and its outputs are what all ranks had."""
     everyone = [torch.empty_like(x) for _ in range(dist.get_world_size())]

@@ -1,7 +1,7 @@
 """Feeding validation's outputs to a metric."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,9 +9,9 @@ import torch
 from onward.callbacks.dispatch import Scorer
 from onward.callbacks.run import Run
 from onward.errors import InputError, warn
-from onward.metrics.aside import restored_afterwards
+from onward.metrics.aside import set_states_aside
 from onward.metrics.best import Best
-from onward.metrics.direction import with_directions
+from onward.metrics.direction import compute_with_directions
 from onward.metrics.foreign import Direct, feeder_for, torchmetrics_in
 from onward.metrics.scalars import as_scalar
 
@@ -51,11 +51,12 @@ class MetricCallback(Scorer):
     @contextmanager
     def set_aside(self, run: Run, *, in_hook: bool) -> Iterator[None]:
         own, self._best = (self._best, self._feeder), {}
+        # Outside a fit, the user may want to read more from the metric afterwards.
+        restore = set_states_aside(self.metric) if in_hook else lambda: None
         try:
-            # Outside a fit, the user may want to read more from the metric afterwards.
-            with restored_afterwards(self.metric) if in_hook else nullcontext():
-                yield
+            yield
         finally:
+            restore()
             self._best, self._feeder = own
 
     def on_validation_start(self, run: Run) -> None:
@@ -73,7 +74,9 @@ class MetricCallback(Scorer):
         self._feeder.update(outputs if self._select is None else self._select(outputs))
 
     def on_validation_end(self, run: Run, metrics: dict[str, float]) -> None:
-        for key, part, direction in with_directions(self.metric, self._feeder.compute):
+        with self._feeder.complete():
+            computed = compute_with_directions(self.metric)
+        for key, part, direction in computed:
             stem = self._name if key == "value" else f"{self._name}_{key}"
             values = part.flatten().tolist() if hasattr(part, "flatten") else [part]
             if direction is not None and self._scale < 0 and torchmetrics_in(self.metric):

@@ -1,18 +1,16 @@
-"""Lending a metric to another validation, without losing what it holds."""
+"""Using a metric for a while, without losing what it holds."""
 
 import copy
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
 
-@contextmanager
-def restored_afterwards(metric: Any) -> Iterator[None]:
-    """In the block the metric works on copies of its states, and then it has its own again.
+def set_states_aside(metric: Any) -> Callable[[], None]:
+    """Let the metric work on copies of its states. Calling the result gives it its own again.
 
     It stays the same object, since a user's callback may read it too. A deep copy would also
     duplicate whatever network or process group it refers to.
@@ -38,13 +36,13 @@ def restored_afterwards(metric: Any) -> Iterator[None]:
             lend(value)
         return value
 
-    try:
-        lend(metric)
-        yield
-    finally:
+    def restore() -> None:
         for owner, attributes in originals.values():
             vars(owner).clear()
             vars(owner).update(attributes)
+
+    lend(metric)
+    return restore
 
 
 def _is_metric(value: Any) -> bool:

@@ -10,10 +10,10 @@ from onward.metrics.foreign import replaced, torchmetrics_in
 _MODES: dict[Any, str] = {True: "max", False: "min"}
 
 
-def with_directions(metric: Any, compute: Callable[[], Any]) -> list[tuple[str, Any, str | None]]:
-    """Each key and value from `compute()`, with "min", "max", or None where nothing says which."""
+def compute_with_directions(metric: Any) -> list[tuple[str, Any, str | None]]:
+    """Each key and value of the metric, with "min", "max", or None where nothing says which."""
     if not (members := torchmetrics_in(metric)):
-        return [(key, value, _plain_mode(metric, key)) for key, value in _values(compute())]
+        return [(key, value, _plain_mode(metric, key)) for key, value in _values(metric.compute())]
     # Collections rename their members' values in many ways, but hand on the very objects.
     origins: dict[int, tuple[Any, str | None]] = {}
 
@@ -29,7 +29,7 @@ def with_directions(metric: Any, compute: Callable[[], Any]) -> list[tuple[str, 
     with ExitStack() as stack:
         for member in members:
             stack.enter_context(replaced(member, compute=partial(watched, member, member.compute)))
-        found = [*_values(compute())]
+        found = [*_values(metric.compute())]
     declared = _MODES.get(getattr(metric, "higher_is_better", None))
     unknown = None, None if metric is members[0] else declared
     return [(key, value, origins.get(id(value), unknown)[1]) for key, value in found]

@@ -3,13 +3,14 @@
 import pickle
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
 from onward.distributed import World
+from onward.metrics.aside import set_states_aside
 from onward.torchutil import rng
 from onward.torchutil.tree import to_device
 
@@ -47,8 +48,9 @@ class Direct:
         else:
             self._metric.update(*(outputs if isinstance(outputs, tuple | list) else (outputs,)))
 
-    def compute(self) -> Any:
-        return self._metric.compute()
+    def complete(self) -> AbstractContextManager[object]:
+        """In this block, the metric's `compute` covers all ranks."""
+        return nullcontext()
 
 
 class _OverRanks(Direct):
@@ -56,6 +58,9 @@ class _OverRanks(Direct):
         super().__init__(metric)
         self._world, self._device = world, device
         self._kept: list[bytes] = []
+        for member in torchmetrics_in(metric):
+            if member.dist_sync_fn is None:
+                vars(member)["dist_sync_fn"] = _gather_state
 
     def _keep(self, outputs: Any) -> None:
         """As bytes, so that later batches can't change them. They only go to this job's ranks."""
@@ -68,11 +73,12 @@ class _OverRanks(Direct):
             torch.set_rng_state(generator)  # A BootStrapper draws in its update.
             Direct.update(self, to_device(outputs, self._device))
 
-    def _compute_with(self, **attributes: Any) -> Any:
+    @contextmanager
+    def _members_with(self, **attributes: Any) -> Iterator[None]:
         with ExitStack() as stack:
             for member in torchmetrics_in(self._metric):
                 stack.enter_context(replaced(member, **attributes))
-            return self._metric.compute()
+            yield
 
 
 class _ByStates(_OverRanks):
@@ -83,39 +89,51 @@ class _ByStates(_OverRanks):
             self._keep(outputs)
         super().update(outputs)
 
-    def compute(self) -> Any:
+    def complete(self) -> AbstractContextManager[object]:
         if not all(self._world.gather(bool(self._kept))):
             # Many metrics learn their states' shapes from a first batch. So a rank that had none
             # borrows one, and then leaves its states out.
             firsts = [kept for each in self._world.gather(self._kept) for kept in each]
             if firsts and not self._kept:
                 self._update_from(firsts[0])
-        return self._compute_with(dist_sync_fn=partial(_gather_state, bool(self._kept)))
+            if firsts:
+                gather = partial(_gather_state, counts=bool(self._kept))
+                return self._members_with(dist_sync_fn=gather)
+        return nullcontext()
 
 
-def _gather_state(counts: bool, state: torch.Tensor, group: Any = None) -> list[torch.Tensor]:
+def _gather_state(state: torch.Tensor, group: Any = None, *, counts: bool = True) -> list[Any]:
+    """torchmetrics' own gather fails when a rank had no batch, and so can't know the dtype."""
     world = World.on_host() if group is None else World(group)
-    parts = world.gather(state.cpu() if counts else None)
+    parts = world.gather(state.cpu() if counts and state.numel() else None)
     return [part.to(state.device) for part in parts if part is not None] or [state]
 
 
 class _ByOutputs(_OverRanks):
-    """Every rank updates with all batches, in the dataset's order. That is right for any metric.
+    """Every rank starts again with all batches, in the dataset's order, which suits any metric.
 
-    It waits for the end, because the ranks' numbers of batches differ.
+    That waits for the end, because the ranks' numbers of batches differ. Until then the metric
+    holds this rank's batches, for any callback that reads it.
     """
+
+    def __init__(self, metric: Any, world: World, device: torch.device) -> None:
+        super().__init__(metric, world, device)
+        self._start_again = set_states_aside(metric)  # reset() may keep some states on purpose.
 
     def update(self, outputs: Any) -> None:
         self._keep(outputs)
+        super().update(outputs)
 
-    def compute(self) -> Any:
-        mine = iter(self._kept)
-        for _ in range(max(self._world.gather(len(self._kept)))):
-            for kept in self._world.gather(next(mine, None)):  # Ranks take batches in turn.
+    def complete(self) -> AbstractContextManager[object]:
+        mine, self._kept = self._kept, []
+        if not (rounds := max(self._world.gather(len(mine)))):
+            return nullcontext()  # A subclass of the callback has updated the metric itself.
+        self._start_again()
+        for turn in range(rounds):
+            for kept in self._world.gather(mine[turn] if turn < len(mine) else None):
                 if kept is not None:
                     self._update_from(kept)
-        self._kept = []
-        return self._compute_with(distributed_available_fn=lambda: False)
+        return self._members_with(distributed_available_fn=lambda: False)
 
 
 def feeder_for(metric: Any, device: torch.device) -> Direct:
