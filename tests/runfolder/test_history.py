@@ -55,7 +55,7 @@ def test_a_kill_or_a_power_cut_raises_no_doubt(
     run_dir, train, kill, reference, contents, harm, attempt_is_torn
 ):
     kill(run_dir, 11, loggers=[CSVLogger()])
-    (run_dir / "trace.bin").write_bytes(b"\0step-000000011")
+    (run_dir / "notes.bin").write_bytes(b"\0step-000000011")
     for name in ("metrics.jsonl", "metrics.csv"):
         edit(run_dir / name, POWER_CUTS[harm])
     if attempt_is_torn:
@@ -65,7 +65,7 @@ def test_a_kill_or_a_power_cut_raises_no_doubt(
     assert contents(run_dir / "results") == contents(reference / "results")
     rows = [",".join(map(str, line.values())) for line in support.read_log(reference)]
     assert (run_dir / "metrics.csv").read_text().splitlines()[1:] == rows
-    assert (run_dir / "trace.bin").read_bytes() == b"\0step-000000011"
+    assert (run_dir / "notes.bin").read_bytes() == b"\0step-000000011"
     assert not (run_dir / "set-aside").exists()
 
 
@@ -215,8 +215,8 @@ def test_history_beyond_the_checkpoints_is_set_aside(
         train(run_dir, max_steps=step + 1, grad_clip_max_norm=1e-3, **options())
     now, aside = contents(run_dir), contents(run_dir / ASIDE)
     for name, data in before.items():
-        if not name.startswith("checkpoints/"):
-            assert data in (now.get(name), aside.get(name)) or name == "logger-id", name
+        if not name.startswith(("checkpoints/", "logger-id", "trace.bin")):
+            assert data in (now.get(name), aside.get(name)), name
     assert steps(run_dir) == [*range(1, step + 2)]
     assert len([*(run_dir / "results/note").iterdir()]) == step + 1
     train(run_dir, max_steps=step + 2, grad_clip_max_norm=1e-3, **options())

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from onward.report import write_report
 from onward.status import read_status
 
@@ -40,3 +42,12 @@ def test_only_the_end_of_a_wide_log_is_read(run_dir, train):
     with (run_dir / "metrics.jsonl").open("a") as log:
         log.writelines(json.dumps({"step": 13 + n, "x" * 2**20: n}) + "\n" for n in range(20))
     assert [*read_status(run_dir).last.values()] == [{"value": 19, "step": 32}]
+
+
+def test_a_real_restart_shows_its_confirmed_steps(run_dir, train):
+    with pytest.raises(KeyError):
+        train(run_dir, {7: lambda _: {}["x"]})
+    train(run_dir)
+    status = read_status(run_dir)
+    assert (confirmed := status.attempts[1].steps_confirmed) >= 2  # Steps 5 and 6 were complete.
+    assert f"from step 4: {confirmed} redone steps confirmed" in str(status)
