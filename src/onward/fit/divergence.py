@@ -21,7 +21,8 @@ CHANGED_DATA = (
 class Findings:
     def __init__(self, attempt: AttemptTracker, run_dir: Path, config: Mapping[str, Any]) -> None:
         self._attempt, self._diverged = attempt, False
-        script = sys.argv if sys.argv[0].endswith(".py") else ["YOUR_SCRIPT.py"]
+        words = [*map(str, sys.argv)]
+        script = words if words and words[0].endswith(".py") else ["YOUR_SCRIPT.py"]
         target = [str(run_dir)] if "code_dir" in config else script  # Every YAML job has that key.
         self._command = shlex.join(["onward", "check", *target])
 

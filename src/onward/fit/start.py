@@ -164,6 +164,7 @@ def _take_over(
 
 
 def _end_abruptly(fit: Fit, error: BaseException) -> None:
+    notes = [*getattr(error, "__notes__", ())]
     if isinstance(error, Exception):
         with suppress(Exception):  # The first error is the one to report.
             fit.trace.flush()
@@ -172,6 +173,6 @@ def _end_abruptly(fit: Fit, error: BaseException) -> None:
             fit.checkpointer.wait()
         except Exception as second:
             error.add_note(f"The last save failed too: {second}")
-        fit.attempt.write("failed", f"{type(error).__name__}: {error}")
+        fit.attempt.write("failed", " ".join([f"{type(error).__name__}: {error}", *notes]))
     else:
-        fit.attempt.write("interrupted", "; ".join(getattr(error, "__notes__", [repr(error)])))
+        fit.attempt.write("interrupted", "; ".join(notes) or repr(error))

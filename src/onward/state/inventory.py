@@ -139,7 +139,7 @@ def _is_plain_object(value: Any) -> bool:
 def _is_users(definition: Any) -> bool:
     """Whether a class or a function is the user's own, and not an installed library's."""
     name = definition.__module__ or ""
-    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    file = str(getattr(sys.modules.get(name), "__file__", ""))
     return name.partition(".")[0] not in sys.stdlib_module_names and "-packages" not in file
 
 
