@@ -6,6 +6,7 @@ Never rewrite the fixture of a released one, nor change the job below.
 
 import shutil
 import signal
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,11 @@ import support
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.utils.data import DistributedSampler
 
 from onward import (
     Callback,
+    Data,
     StopCriterionConf,
     Trainer,
     TrainingConf,
@@ -27,7 +30,7 @@ from onward import (
 from onward.callbacks import CosineSchedule, MetricCallback
 from onward.checkpoint.manifest import FORMAT
 from onward.distributed.fsdp import shard
-from onward.errors import CheckpointError
+from onward.errors import CheckpointError, OnwardWarning
 from onward.metrics import MeanAbsoluteError
 from onward.weights import describe, export, load_weights
 
@@ -36,8 +39,11 @@ VERSIONS = range(1, FORMAT + 1)
 
 
 class Preempt(Callback):
+    def __init__(self, step=5):
+        self.step = step
+
     def on_step_end(self, run):
-        if run.step == 5:
+        if run.step == self.step:
             signal.raise_signal(signal.SIGTERM)
 
 
@@ -50,7 +56,7 @@ def network():
     return nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.25), nn.Linear(3, 1)).double()
 
 
-def fit(run_dir, *callbacks, seed=0):
+def fit(run_dir, *callbacks, seed=0, sampler=False):
     cadences = {"summary_freq": 3, "rec_validation_freq": 2, "keep_checkpoints": 1}
     conf = TrainingConf(
         max_steps=10, batch_size=2, grad_agg_freq=2, device="cpu", seed=seed, **cadences
@@ -62,7 +68,7 @@ def fit(run_dir, *callbacks, seed=0):
     return Trainer(
         TrainState(model, optimizer, average=WeightAverage(model, 0.5)),
         loss_fn,
-        data,
+        Data(data, order=DistributedSampler(data)) if sampler else data,
         conf,
         run_dir=run_dir,
         validation=data,
@@ -82,6 +88,20 @@ def test_a_run_resumes_to_the_result_that_its_own_release_reached(tmp_path, vers
     torch.testing.assert_close(
         load_file(tmp_path / "weights"), load_file(fixture / "final.safetensors")
     )
+    torch.testing.assert_close(support.read_log(run_dir), support.read_log(fixture))
+
+
+def test_a_run_of_format_1_goes_on_with_the_shares_of_its_distributed_sampler(tmp_path):
+    fixture = FIXTURES / "format-1" / "with-sampler"
+    run_dir = shutil.copytree(fixture / "run", tmp_path / "run")
+
+    def main(rank):
+        with pytest.warns(OnwardWarning, match="order differs") if rank == 0 else nullcontext():
+            with pytest.raises(SystemExit):
+                fit(run_dir, Preempt(7), sampler=True)
+            fit(run_dir, sampler=True)
+
+    ranks.results(2, main)
     torch.testing.assert_close(support.read_log(run_dir), support.read_log(fixture))
 
 

@@ -139,7 +139,7 @@ def test_other_ways_to_divide_a_model_are_refused_and_fsdp2s_own_are_right():
             (in_both(1, 4), "something other"),
             (ignored_by_fsdp(), "something other"),
             (fully_shard(net(), mesh=square["shards"]), "2 of the 4 ranks"),
-            (FullyShardedDataParallel(net(), device_id=cpu, use_orig_params=True), "older FSDP"),
+            (FullyShardedDataParallel(net(), device_id=cpu), "older FSDP"),
             (marked(), "another library"),
             (net()[: 1 + 2 * (rank == 3)], "different models.*2.bias"),
         ]:

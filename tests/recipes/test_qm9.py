@@ -8,6 +8,7 @@ import support
 import torch
 from scipy.spatial.transform import Rotation
 
+from onward.errors import OnwardWarning
 from onward.recipes.qm9.model import EquivariantAttention
 from onward.recipes.qm9.muon import Muon
 from onward.yaml_jobs.build import build_job, make_trainer
@@ -142,7 +143,8 @@ def test_a_resumed_run_equals_a_straight_one(data, straight, tmp_path):
     resumed = shutil.copytree(straight[0], tmp_path / "run")
     for step in (8, 12):
         shutil.rmtree(support.checkpoint_path(resumed, step))
-    train(data, resumed)
+    with pytest.warns(OnwardWarning, match="saved at step 12, but that checkpoint is gone"):
+        train(data, resumed)
     support.assert_same_run(resumed, straight[0])
 
 

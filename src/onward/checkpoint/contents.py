@@ -51,10 +51,6 @@ class Contents:
         """One more section of this rank's own. It must hold only what JSON can."""
         self.skeleton["sections"][section] = state
 
-    @property
-    def best_step(self) -> int | None:
-        return None if self.best is None else int(self.best["step"])
-
     def _put(self, path: str, tensor: torch.Tensor, *, keep: bool) -> codec.Node:
         if tensor.dtype not in DTYPE_CODES or tensor.layout != torch.strided or tensor.is_meta:
             raise InputError(

@@ -28,6 +28,7 @@ def _renamed(facts: dict[str, Any]) -> dict[str, Any]:
 
 def _identity_from_1(saved: dict[str, Any]) -> dict[str, Any]:
     identity = _renamed(saved)
+    identity |= {"orders_as_given": True} if identity["order"] == "given" else {}
     return identity | {"order": _FORMAT_1_ORDERS.get(identity["order"], identity["order"])}
 
 

@@ -47,6 +47,9 @@ class Batching:
     training: bool
     lockstep: bool
     """Whether all ranks must make the same number of passes."""
+    orders_as_given: bool = False
+    """For a run that began in format 1, which took a DistributedSampler's share for a whole order.
+    It goes on with the same examples."""
 
     @property
     def step_size(self) -> int:

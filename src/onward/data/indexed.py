@@ -20,14 +20,16 @@ class IndexedFeed:
     def __init__(self, data: Data, batching: Batching) -> None:
         self._data, self._batching = data, batching
         self._shuffle = batching.training if data.shuffle is None else data.shuffle
-        self._order = Order(data, batching.seed, shuffle=self._shuffle)
+        self._order = Order(
+            data, batching.seed, shuffle=self._shuffle, as_given=batching.orders_as_given
+        )
         self._gatherer = Gatherer.of(data)
         self.gives_host_tensors = self._gatherer is not None and self._gatherer.on_host
         self._passes = cache(batching.passes)
         self._step_size = batching.step_size
         self._length = self._order.length
         given = None if data.order is None else self._order.indices(0, 0, self._length)
-        check_ranks_agree(data.dataset, given, batching.world)
+        check_ranks_agree(data.dataset, given, batching.world, refuse=not batching.orders_as_given)
         if data.drop_last:
             unit = self._step_size if batching.training else batching.batch_size
             if self._length < unit:
@@ -45,7 +47,7 @@ class IndexedFeed:
             "dataset_length": len(self._data.dataset),
             "epoch_length": self._length,
             "order": "given" if own_order else "shuffled" if self._shuffle else "sequential",
-        }
+        } | ({"orders_as_given": True} if self._batching.orders_as_given else {})
 
     def first_position(self, step: int = 0) -> None:
         return None

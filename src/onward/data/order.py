@@ -14,8 +14,9 @@ from onward.torchutil import rng
 
 
 class Order:
-    def __init__(self, data: Data, seed: int, *, shuffle: bool) -> None:
+    def __init__(self, data: Data, seed: int, *, shuffle: bool, as_given: bool = False) -> None:
         self._data, self._seed, self._shuffle = data, seed, shuffle
+        self._as_given = as_given
         # The stretch of an epoch that was computed last.
         self._epoch, self._start, self._known = 0, 0, np.empty(0, dtype=np.int64)
         if data.order is None:
@@ -52,7 +53,7 @@ class Order:
         if hasattr(order, "set_epoch"):
             order.set_epoch(epoch)
         given = order(epoch) if callable(order) else order
-        if samplers.gives_a_share(given):
+        if samplers.gives_a_share(given) and not self._as_given:
             read = partial(self._read_share, epoch, seed)
             return samplers.whole_order(given, read, len(self._data.dataset))
         return self._read(epoch, given)

@@ -53,7 +53,7 @@ def _on_rank(sampler: Any, rank: int) -> Any:
     return twin
 
 
-def check_ranks_agree(dataset: Any, order: Indices | None, world: World) -> None:
+def check_ranks_agree(dataset: Any, order: Indices | None, world: World, *, refuse: bool) -> None:
     """Compare what can be compared without loading an example. `order` is the user's first."""
     if world.size == 1:
         return
@@ -67,7 +67,7 @@ def check_ranks_agree(dataset: Any, order: Indices | None, world: World) -> None
     if len(set(sizes)) > 1:
         raise InputError(f"The ranks' datasets have {[*sizes]} examples. {_WHOLE}")
     if len(set(orders)) > 1:
-        if len(set(lengths)) > 1 or abs(sum(lengths) - size) < world.size:
+        if refuse and (len(set(lengths)) > 1 or abs(sum(lengths) - size) < world.size):
             raise InputError(
                 f"order gives each rank its own share of the {size} examples, {[*lengths]}, so "
                 f"only a part of them would be used. {_WHOLE}"

@@ -5,17 +5,22 @@ Every rank calls these functions. Only rank 0 changes the folder.
 
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from onward.callbacks.run import Run
 from onward.checkpoint.manifest import Manifest, verify
 from onward.checkpoint.reader import Checkpoint
+from onward.data.feed import Feed, open_feed
 from onward.distributed import World
 from onward.distributed.shards import local
 from onward.errors import CheckpointError, warn
-from onward.fit.facts import changes_between
+from onward.fit.facts import changes_between, identity_of
+from onward.fit.plan import Plan
 from onward.fit.run_log import RunLog
 from onward.runfolder.attempts import Attempt, AttemptFile
 from onward.runfolder.folder import RunFolder
@@ -27,7 +32,7 @@ NEW_RUN = "Change it back, or start a new run from these weights: another run_di
 
 
 def lock_and_find(
-    folder: RunFolder, stack: ExitStack, run: Run, world: World, identity: Mapping[str, Any]
+    folder: RunFolder, stack: ExitStack, world: World, device: torch.device
 ) -> tuple[Checkpoint | None, dict[Path, str]]:
     """The checkpoint to resume from, and what is wrong with newer ones. Nothing is changed yet."""
 
@@ -43,17 +48,25 @@ def lock_and_find(
     if found is None:
         return None, {}
     path, _, damaged = found
-    checkpoint = Checkpoint(path, run.device)
+    checkpoint = Checkpoint(path, device)
     if "run" not in checkpoint.sections():
         raise CheckpointError(
             f"{path} holds a TrainState alone, not a run. Pass it as init_from, "
             "with another run_dir."
         )
-    if changes := changes_between(checkpoint.read("identity"), identity):
-        raise CheckpointError(
-            f"The run in {folder.path} can't be resumed: {'; '.join(changes)}. {NEW_RUN}"
-        )
     return checkpoint, damaged
+
+
+def open_data(plan: Plan, checkpoint: Checkpoint | None) -> tuple[Feed, dict[str, Any]]:
+    """The training data and its identity. It is refused if it isn't the checkpoint's."""
+    saved = None if checkpoint is None else checkpoint.read("identity")
+    batching = replace(plan.batching(), orders_as_given="orders_as_given" in (saved or ()))
+    identity = identity_of(batching, feed := open_feed(plan.data, batching))
+    if saved is not None and (changes := changes_between(saved, identity)):
+        raise CheckpointError(
+            f"The run in {plan.run_dir} can't be resumed: {'; '.join(changes)}. {NEW_RUN}"
+        )
+    return feed, identity
 
 
 def begin_attempt(

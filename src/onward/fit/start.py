@@ -7,7 +7,6 @@ from pathlib import Path
 
 from onward.callbacks.dispatch import Hooks
 from onward.callbacks.run import Inbox, Run
-from onward.data.feed import open_feed
 from onward.data.lookahead import Lookahead
 from onward.distributed.world import World
 from onward.errors import collecting_changes, warn
@@ -17,7 +16,6 @@ from onward.fit.attempt import AttemptTracker
 from onward.fit.checkpointer import Checkpointer, FolderCheckpointer
 from onward.fit.console import Console
 from onward.fit.evaluation import Evaluator
-from onward.fit.facts import identity_of
 from onward.fit.first_step import bring_to_first_step
 from onward.fit.fixed_keys import FixedKeys
 from onward.fit.interrupts import Interrupts
@@ -79,20 +77,19 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
             f"A batch of {batching.batch_size} is split over {world.size} ranks, so some stay "
             "idle. Make grad_agg_freq a multiple of the number of ranks."
         )
-    feed, inbox, fixed_keys = open_feed(plan.data, batching), Inbox(), FixedKeys(conf)
-    identity = identity_of(batching, feed)
-    progress = Progress(state, conf.max_steps, conf.max_epochs, feed.steps_per_epoch)
-    run = Run(state, conf, plan.device, world, plan.run_dir, progress, inbox)
-    hooks = Hooks(plan.callbacks, run, inbox)
-    evaluator = Evaluator(plan.losses(), batching, state, progress, hooks)
-    folder = None if plan.run_dir is None else RunFolder(plan.run_dir)
-    log = RunLog(conf, plan.stop, *((folder, plan.loggers) if world.rank == 0 else (None, ())))
     interrupts = stack.enter_context(Interrupts(conf, job_start, several_ranks=world.size > 1))
-    console = Console(run, progress, interrupts)
-
+    folder = None if plan.run_dir is None else RunFolder(plan.run_dir)
     checkpoint, damaged = None, dict[Path, str]()
     if folder is not None:
-        checkpoint, damaged = folder_start.lock_and_find(folder, stack, run, world, identity)
+        checkpoint, damaged = folder_start.lock_and_find(folder, stack, world, plan.device)
+    feed, identity = folder_start.open_data(plan, checkpoint)
+
+    progress = Progress(state, conf.max_steps, conf.max_epochs, feed.steps_per_epoch)
+    inbox, fixed_keys = Inbox(), FixedKeys(conf)
+    run = Run(state, conf, plan.device, world, plan.run_dir, progress, inbox)
+    hooks, console = Hooks(plan.callbacks, run, inbox), Console(run, progress, interrupts)
+    evaluator = Evaluator(plan.losses(), batching, state, progress, hooks)
+    log = RunLog(conf, plan.stop, *((folder, plan.loggers) if world.rank == 0 else (None, ())))
     resumed = checkpoint is not None
     with collecting_changes() as announced:
         run_state = bring_to_first_step(

@@ -7,6 +7,8 @@ from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
+from onward.runfolder.lock import Lock
+
 _ROW = struct.Struct("<dddQ")
 _ROWS_A_READ = 4096
 NO_NORM = -1.0
@@ -22,11 +24,13 @@ class Row(NamedTuple):
 
 
 class TraceFile:
-    """Step N is row N − 1. No result depends on this file, so it is never flushed to disk, and
-    failing to write it is no error."""
+    """Step N is row N − 1. Unlike a StepFile it isn't rewound: redone steps overwrite theirs.
+
+    No result depends on it, so it is never flushed to disk, and failing to write it is no error.
+    """
 
     def __init__(self, run_dir: Path) -> None:
-        self._path = run_dir / "trace.bin"
+        self._path, self._lock = run_dir / "trace.bin", Lock(run_dir)
 
     def rows_after(self, step: int) -> Iterator[Row]:
         with suppress(OSError), self._path.open("rb") as file:
@@ -37,6 +41,7 @@ class TraceFile:
 
     def write_after(self, step: int, rows: Iterable[tuple[float, float, float, int]]) -> None:
         with suppress(OSError), self._path.open("r+b", buffering=0) as file:
+            self._lock.check()
             file.seek(step * _ROW.size)
             file.write(b"".join(starmap(_ROW.pack, rows)))
 

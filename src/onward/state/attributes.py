@@ -52,6 +52,8 @@ def fingerprint(value: Any, sample: int = SAMPLE, depth: int = 0) -> Any:
 def layout_of(tensor: Tensor) -> tuple[Any, ...]:
     if is_sharded(tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested:
         raise Opaque
+    if tensor.layout == torch.strided and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise Opaque  # FSDP frees the memory behind its views.
     return tensor.dtype, tensor.shape, tensor.layout == torch.strided and tensor.stride()
 
 
