@@ -3,6 +3,7 @@
 import codecs
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
@@ -115,6 +116,10 @@ def test_config_groups_of_ones_own(job):
         ("training.max_step=3", "no key 'training.max_step'. Did you mean 'training.max_steps'"),
         ("+training.max_step=3", "no key 'max_step'. Did you mean 'max_steps'"),
         ("model.widht=3", r"Did you mean 'model.width'\? .* write \+model.widht="),
+        ("model={widht: 3}", "no key 'model.widht'. Did you mean 'model.width'"),
+        ("optimiser.lr=1", "no key 'optimiser.lr'. Did you mean 'optimizer.lr'"),
+        ("loggers=[csv", r"Could not read the override 'loggers=\[csv'"),
+        ("training=variational", "no config 'training/variational'. .*'variational_training'"),
         ("+trainng.seed=1", "unknown section 'trainng'. Did you mean 'training'"),
         ("training.summary_freq=-1", "summary_freq must be a whole number of at least 1"),
         ("training.max_steps=1.5", "training.max_steps: Value '1.5'"),
@@ -145,6 +150,7 @@ def test_a_bad_override(override, message):
         ("  width: 8", "\twidth: 8", "line 4: .*spaces"),
         ("  width: 8", "\xa0\xa0width: 8", "line 4: .*no-break space"),
         ("_target_: mine.Net", "_target_:\xa0mine.Net", "line 3: .*no-break space"),
+        ("# Régression", "build:\xa0mine.build\n\n# The parts", "line 1: .*no-break space"),
         ("# Régression", "```yaml", "line 1: .*Remove the lines with"),
         ("  width: 8", "  width: 8\n  width: 9", "line 5: .*duplicate key width"),
         ("count: 40", "count: [40", "line 12: this is not valid YAML"),
@@ -184,6 +190,28 @@ def test_a_bad_file(job, old, new, message):
 def test_a_file_that_is_no_job(job, content, message):
     job.write_bytes(content)
     with pytest.raises(InputError, match=message):
+        read(job)
+
+
+def test_a_long_list_is_refused_before_the_rest_of_it_is_parsed(job, monkeypatch):
+    job.write_text("a: [" + "1," * 500_000 + "]")
+    scan = yaml.scanner.Scanner.fetch_more_tokens
+
+    def scan_only_the_start(scanner):
+        assert scanner.index < 50_000
+        scan(scanner)
+
+    monkeypatch.setattr(yaml.scanner.Scanner, "fetch_more_tokens", scan_only_the_start)
+    with pytest.raises(InputError, match="more than 20,000 values"):
+        read(job)
+
+
+def test_values_are_counted_with_aliases_expanded_and_without_keys(job, monkeypatch):
+    job.write_text("&k build: a.b\na: &a {x: 1, y: *k}\nb: [*a, *a]")  # 1 + 1 + 3 + 7 values
+    monkeypatch.setattr("onward.yaml_jobs.yamlfile.MAX_YAML_NODES", 12)
+    assert read(job)["b"] == [{"x": 1, "y": "build"}] * 2
+    monkeypatch.setattr("onward.yaml_jobs.yamlfile.MAX_YAML_NODES", 11)
+    with pytest.raises(InputError, match="more than 11 values"):
         read(job)
 
 

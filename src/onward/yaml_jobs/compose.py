@@ -3,15 +3,15 @@
 import difflib
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf, errors
 
 from onward import recipes
 from onward.conf import as_stop_conf, as_training_conf, register_training_configs
@@ -36,6 +36,8 @@ _EVERY_JOB: dict[str, Any] = {
     "loggers": None,
 }
 _GROUPS = {"training": "default_training", "stop_criterion": "default_stop_criterion"}
+_ERRORS = (HydraException, errors.OmegaConfBaseException, yaml.YAMLError)
+_UNKNOWN_KEY = (errors.ConfigAttributeError, errors.ConfigKeyError)
 
 
 def compose(recipe: str, overrides: Sequence[str] = ()) -> DictConfig:
@@ -51,13 +53,21 @@ def compose(recipe: str, overrides: Sequence[str] = ()) -> DictConfig:
         whole = _prepare(path, job, ())
         if not whole.get("build"):
             base |= dict.fromkeys(PARTS)
-        config = _compose(path, base, job, whole, overrides)
+        groups = {group: name for group, name in _GROUPS.items() if group not in whole["defaults"]}
+        if "training" in groups and "test_function" in whole.get("training", {}):
+            groups["training"] = "variational_training"
+        job["defaults"][:0] = [_stored("onward_base", base), *({g: groups[g]} for g in groups)]
+        changes = [part for override in overrides for part in for_hydra(override, whole, _GROUPS)]
+        register_training_configs()
+        # The compose API, unlike @hydra.main, makes no output folder for each rank.
+        with hydra.initialize_config_dir(str(path.parent), version_base="1.3"):
+            config = _compose(_stored("onward_job", job), changes)
         OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         _check_sections(config, [*base, *_GROUPS], [str(whole), *overrides])
         _check_common_keys(config)
         as_training_conf(config.training)
         as_stop_conf(config.stop_criterion)
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+    except _ERRORS as error:
         raise InputError(f"{path.name}: {_explain(error)}") from None
     except RecursionError:
         raise InputError(f"{path.name} is nested too deeply.") from None
@@ -105,6 +115,7 @@ def _prepare(path: Path, job: dict[str, Any], including: tuple[Path, ...]) -> di
     """Make `job` ready for Hydra, along with the files beside it that its `defaults` name.
 
     Returns them all laid over each other, to tell what kind of job it is before Hydra is asked.
+    Its `defaults` are the config groups that any of them chooses.
     """
     if path in including:
         raise InputError(f"{path} includes itself through `defaults:`.")
@@ -112,27 +123,23 @@ def _prepare(path: Path, job: dict[str, Any], including: tuple[Path, ...]) -> di
     if not isinstance(own, list) or not all(isinstance(entry, str | dict) for entry in own):
         raise InputError(f"{path}: `defaults:` must be a list such as [base], not {own!r}.")
     for group in _GROUPS:
-        if (section := job.pop(group, None)) is not None:
-            if not isinstance(section, dict):
-                raise InputError(f"{path}: `{group}:` must hold keys and values, not {section!r}.")
-            job[group] = _with_whole_numbers(section)
-    whole: dict[str, Any] = {}
-    chosen = [entry for entry in own if isinstance(entry, dict)]
+        if isinstance(section := job.pop(group, None), dict):
+            job[group] = whole_if_possible(section)
+        elif section is not None:
+            raise InputError(f"{path}: `{group}:` must hold keys and values, not {section!r}.")
+    chosen = {group: None for entry in own if isinstance(entry, dict) for group in entry}
+    whole: dict[str, Any] = {"defaults": chosen}
     for index, entry in enumerate(own):
         file = path.parent / f"{str(entry).removesuffix('.yaml')}.yaml"
-        if file.parent == path.parent and file.is_file() and not _names_its_package(file):
+        beside = file.parent == path.parent and file.is_file()
+        # Only Hydra's own reader heeds a `# @package` comment.
+        if beside and "@package" not in read_text(file, max_bytes=MAX_YAML_BYTES):
             included = read_yaml(file)
-            layer = _prepare(file, included, (*including, path))
-            whole, chosen = _overlaid(whole, layer), chosen + layer["defaults"]
-            own[index] = f"onward_included_{file.stem}"
-            ConfigStore.instance().store(own[index], included)
+            whole = _overlaid(whole, _prepare(file, included, (*including, path)))
+            own[index] = _stored(f"onward_included_{file.stem}", included)
+    whole = _overlaid(whole, job)
     job["defaults"] = own if "_self_" in own else [*own, "_self_"]
-    return {**_overlaid(whole, job), "defaults": chosen}
-
-
-def _names_its_package(file: Path) -> bool:
-    """Only Hydra's own reader heeds that comment."""
-    return "@package" in read_text(file, max_bytes=MAX_YAML_BYTES)
+    return whole
 
 
 def _overlaid(below: Any, above: Any) -> Any:
@@ -141,42 +148,24 @@ def _overlaid(below: Any, above: Any) -> Any:
     return below | {key: _overlaid(below.get(key), value) for key, value in above.items()}
 
 
-def _compose(
-    path: Path,
-    base: dict[str, Any],
-    job: dict[str, Any],
-    whole: dict[str, Any],
-    overrides: Sequence[str],
-) -> DictConfig:
-    chosen = {group for entry in whole["defaults"] for group in entry}
-    groups = {group: name for group, name in _GROUPS.items() if group not in chosen}
-    if "training" in groups and "test_function" in whole.get("training", {}):
-        groups["training"] = "variational_training"
-    defaults = ["onward_base", *({group: name} for group, name in groups.items()), *job["defaults"]]
+def _stored(name: str, config: dict[str, Any]) -> str:
+    ConfigStore.instance().store(name, config)
+    return name
 
-    register_training_configs()
-    ConfigStore.instance().store("onward_base", base)
-    ConfigStore.instance().store("onward_job", job | {"defaults": defaults})
-    # The compose API, unlike @hydra.main, makes no output folder for each rank.
-    with hydra.initialize_config_dir(str(path.parent), version_base="1.3"):
-        try:
-            return hydra.compose("onward_job", for_hydra(overrides, whole, _GROUPS))
-        except HydraException as error:
-            if unknown := re.search(r"Could not override '([^']+)'\.\nTo append", str(error)):
-                key, known = unknown[1], _keys(hydra.compose("onward_job"))
-                own_key = key.partition(".")[0] not in _GROUPS
-                hint = f" To add a key of your own, write +{key}=..." if own_key else ""
-                raise InputError(
-                    f"The config has no key {key!r}. {suggest(key, known)}{hint}"
-                ) from None
+
+def _compose(name: str, overrides: list[str]) -> DictConfig:
+    try:
+        return hydra.compose(name, overrides)
+    except HydraException as error:
+        if not isinstance(error.__cause__, _UNKNOWN_KEY):
             raise
-
-
-def _with_whole_numbers(section: Any) -> Any:
-    """The schema turns them back into floats where it wants those, but not the other way."""
-    if isinstance(section, dict):
-        return {key: _with_whole_numbers(value) for key, value in section.items()}
-    return whole_if_possible(section)
+        # OmegaConf names the key only as far as its first unknown part.
+        start, known = str(error.__cause__.full_key), _keys(hydra.compose(name))
+        typed = (override.partition("=")[0] for override in overrides)
+        key = next((key for key in typed if key.startswith(f"{start}.")), start)
+        own_key = key.partition(".")[0] not in _GROUPS
+        hint = f" To add a key of your own, write +{key}=..." if own_key else ""
+        raise InputError(f"The config has no key {key!r}. {suggest(key, known)}{hint}") from None
 
 
 def _keys(config: Any, prefix: str = "") -> list[str]:
@@ -216,16 +205,19 @@ def _check_common_keys(config: DictConfig) -> None:
 
 
 def _explain(error: BaseException) -> str:
-    cause: BaseException | None = error
-    while cause is not None and not isinstance(cause, OmegaConfBaseException):
-        cause = cause.__cause__ or cause.__context__
-    if cause is None:
-        return str(error).split("\nConfig search path")[0].strip()
-    key, first_line = cause.full_key or "", str(cause).splitlines()[0]
-    if re.match(r"Key '.*' not in '", first_line):
-        known = getattr(cause.object_type, "__dataclass_fields__", {})
-        names = [name for name in known if not name.startswith("_")]
-        return f"there is no key {key!r}. {suggest(str(cause.key), names)}"
-    if first_line.startswith("Missing mandatory value"):
+    if isinstance(error, MissingConfigException):
+        name = error.missing_cfg_file or ""
+        hint = f" {suggest(Path(name).name, error.options)}" if error.options else ""
+        return f"there is no config {name!r}.{hint}"
+    if isinstance(error, OverrideParseException):
+        return f"Could not read the override {error.override!r}: {error}"
+    if not isinstance(error, errors.OmegaConfBaseException):
+        cause = error.__cause__ or error.__context__
+        return _explain(cause) if isinstance(cause, _ERRORS) else str(error).strip()
+    key, first_line = error.full_key or "", str(error).splitlines()[0]
+    if isinstance(error, _UNKNOWN_KEY) and is_dataclass(error.object_type):
+        names = [field.name for field in fields(error.object_type) if field.name[0] != "_"]
+        return f"there is no key {key!r}. {suggest(str(error.key), names)}"
+    if isinstance(error, errors.MissingMandatoryValue):
         return f"{key} needs a value. Give it one in the file, or add {key}=... to the command."
     return f"{key}: {first_line}" if key else first_line

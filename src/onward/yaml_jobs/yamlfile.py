@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import yaml
 from omegaconf import OmegaConf
@@ -13,6 +13,7 @@ from onward.text import read_text
 
 MAX_YAML_BYTES = 2**20
 MAX_YAML_NODES = 20_000
+_INVALID = (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError, OverflowError)
 
 # What editors and web pages leave behind, where the parser's own message would point elsewhere.
 _SLIPS = {
@@ -25,48 +26,46 @@ _SLIPS = {
 def read_yaml(path: Path) -> dict[str, Any]:
     text = read_text(path, max_bytes=MAX_YAML_BYTES)
     try:
-        root = yaml.compose(text, Loader=yaml.SafeLoader)
-        if not isinstance(root, yaml.MappingNode):
-            raise InputError(f"{path} must hold sections such as `model:` and `training:`.")
-        _check_nodes(root, path)
-        # OmegaConf's reader, unlike PyYAML's, takes 1e-3 for a number.
-        job: Any = OmegaConf.to_container(OmegaConf.create(text))
+        if isinstance(_Checker(text, path).get_single_node(), yaml.MappingNode):
+            # OmegaConf's reader, unlike PyYAML's, takes 1e-3 for a number.
+            return cast(dict[str, Any], OmegaConf.to_container(OmegaConf.create(text)))
     except InputError:
         raise
-    except yaml.MarkedYAMLError as error:
+    except _INVALID as error:
         raise InputError(f"{path}{_explain(error, text)}") from None
-    except (yaml.YAMLError, OmegaConfBaseException, RecursionError, ValueError) as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from None
-    return dict(job)
+    raise InputError(f"{path} must hold sections such as `model:` and `training:`.")
 
 
-def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
-    if error.problem_mark is None:
-        return f" is not valid YAML: {error.problem}."
+class _Checker(yaml.SafeLoader):
+    """Counts values as it reads, with aliases expanded: a few of those can stand for billions."""
+
+    def __init__(self, text: str, path: Path) -> None:
+        super().__init__(text)
+        self._path, self._values = path, 0
+        self._sizes: dict[yaml.Node | None, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        before, is_alias = self._values, self.check_event(yaml.AliasEvent)
+        node = super().compose_node(parent, index)
+        # An alias of a node that is still being read holds itself, without end.
+        self._sizes.setdefault(node, MAX_YAML_NODES if is_alias else self._values - before + 1)
+        if index is not None or not isinstance(parent, yaml.MappingNode):  # It is no key.
+            self._values = before + self._sizes[node]
+        elif isinstance(node, yaml.ScalarNode) and node.value.startswith("\xa0"):
+            # To YAML it is a letter, so a key that it indents would join the wrong section.
+            raise yaml.MarkedYAMLError(problem="a no-break space", problem_mark=node.start_mark)
+        if self._values > MAX_YAML_NODES:
+            raise InputError(f"{self._path} has more than {MAX_YAML_NODES:,} values, the limit.")
+        return node
+
+
+def _explain(error: Exception, text: str) -> str:
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return f" is not valid YAML: {error}"
     last = error.problem_mark.line + 1
-    nearby = [*enumerate(text.split("\n")[:last], 1)][-2:]
-    for number, line in nearby:
+    lines = enumerate(text.split("\n")[:last], 1)
+    for number, line in [(n, line) for n, line in lines if line and line[0] != "#"][-2:]:
         for slip, remedy in _SLIPS.items():
             if re.search(slip, line):
                 return f", line {number}: this is not valid YAML. {remedy}"
     return f", line {last}: this is not valid YAML: {error.problem}."
-
-
-def _check_nodes(root: yaml.Node, path: Path) -> None:
-    """Aliases can make a few lines stand for billions of values."""
-    pending = [root]
-    for _ in range(MAX_YAML_NODES):
-        if not pending:
-            return
-        node = pending.pop()
-        if isinstance(node, yaml.MappingNode):
-            pending += [value for _, value in node.value]
-            for key, _ in node.value:
-                # To YAML it is a letter, so a line that it indents would join the wrong section.
-                if str(key.value).startswith("\xa0"):
-                    raise yaml.MarkedYAMLError(
-                        problem="a no-break space", problem_mark=key.start_mark
-                    )
-        elif isinstance(node, yaml.SequenceNode):
-            pending += node.value
-    raise InputError(f"{path} has more than {MAX_YAML_NODES:,} values, which is the limit.")
