@@ -9,6 +9,8 @@ import gc
 import json
 import os
 import runpy
+import select
+import signal
 import subprocess
 import sys
 import tempfile
@@ -19,7 +21,10 @@ from pathlib import Path
 @functools.cache
 def _server():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    server = subprocess.Popen([sys.executable, "-P", __file__], **pipes)
+    server = subprocess.Popen([sys.executable, "-P", __file__], process_group=0, **pipes)
+    # xdist kills a worker that is slow to exit, and the server then learns of it only by the end
+    # of its input. A fork of ours, such as a rank or a data worker, must not hold that open.
+    os.register_at_fork(after_in_child=server.stdin.close)
     atexit.register(server.communicate)
     return server
 
@@ -71,6 +76,19 @@ def _become(words, cwd, env, output):
     return 0
 
 
+def _wait_for(child):
+    """Its exit code, unless our input ends first: nothing else arrives there while it runs."""
+    while not (ended := os.waitpid(child, os.WNOHANG))[0]:
+        if select.select([sys.stdin], [], [], 0.01)[0]:
+            _end_with_all_children()
+    return os.waitstatus_to_exitcode(ended[1])
+
+
+def _end_with_all_children():
+    """They have our command line, and we lead their group. It also skips torch's slow teardown."""
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
 if __name__ == "__main__":
     import hydra  # noqa: F401
     import sklearn.datasets  # noqa: F401
@@ -84,4 +102,5 @@ if __name__ == "__main__":
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(code)
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        print(_wait_for(child), flush=True)
+    _end_with_all_children()
