@@ -137,7 +137,7 @@ def _prepare(path: Path, job: dict[str, Any], including: tuple[Path, ...]) -> di
             included = read_yaml(file)
             whole = _overlaid(whole, _prepare(file, included, (*including, path)))
             own[index] = _stored(f"onward_included_{file.stem}", included)
-    whole = _overlaid(whole, job)
+    whole = dict(_overlaid(whole, job))
     job["defaults"] = own if "_self_" in own else [*own, "_self_"]
     return whole
 

@@ -42,9 +42,9 @@ class _Checker(yaml.SafeLoader):
     def __init__(self, text: str, path: Path) -> None:
         super().__init__(text)
         self._path, self._values = path, 0
-        self._sizes: dict[yaml.Node | None, int] = {}
+        self._sizes: dict[yaml.Node, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         before, is_alias = self._values, self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
         # An alias of a node that is still being read holds itself, without end.
