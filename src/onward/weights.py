@@ -9,25 +9,24 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import nn
 
 from onward.checkpoint import shards
-from onward.checkpoint.codec import dtype_name
 from onward.checkpoint.contents import MODEL
 from onward.checkpoint.layout import layout, layout_differences
 from onward.checkpoint.manifest import MANIFEST
 from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.stats import RECORD_KEYS, TrainingStats
 from onward.checkpoint.store import Store, locate
-from onward.checkpoint.tensorfile import DTYPE_CODES, restore_dtype, serialize
+from onward.checkpoint.tensorfile import restore_dtype
+from onward.checkpoint.weightsfile import WeightsFile, serialize_weights
 from onward.distributed import is_sharded
 from onward.distributed.shards import local
 from onward.errors import CheckpointError, InputError, some, warn
 from onward.files import replace_file
 from onward.state.record import Record
 from onward.torchutil.modules import bare_state, load_bare_state
-from onward.torchutil.tree import leaves
 
 __all__ = ["Description", "describe", "export", "load_weights"]
 
@@ -64,10 +63,7 @@ def export(source: PathLike, file: PathLike, which: Which = "newest") -> Trainin
     if (file.parent / MANIFEST).exists():
         raise InputError(f"{file} is inside a checkpoint, which must not change. Choose another.")
     weights, stats = _read(Path(source).expanduser(), which, {})
-    tensors = {name: leaf for name, leaf in leaves(weights) if isinstance(leaf, torch.Tensor)}
-    if left_out := [name for name in weights if name not in tensors]:
-        warn(f"A safetensors file holds tensors only, so {file} lacks {some(left_out)}.")
-    replace_file(file, serialize(tensors, stats.to_metadata()))
+    replace_file(file, serialize_weights(weights, stats.to_metadata()))
     return stats
 
 
@@ -89,14 +85,9 @@ def describe(source: PathLike) -> Description:
         checkpoint = Checkpoint(newest[0] if newest else path)
         entries = checkpoint.model_layout().items()
         return Description(checkpoint.record, {name: entry for name, entry in entries if entry})
-    names = {code: dtype_name(dtype) for dtype, code in reversed(DTYPE_CODES.items())}
     with _opened(path) as file:
-        parts = {name: file.get_slice(name) for name in sorted(file.keys())}
-        tensors = {
-            name: (names.get(part.get_dtype(), part.get_dtype()), part.get_shape())
-            for name, part in parts.items()
-        }
-        buffers = {name: file.get_tensor(name) for name in parts if _is_record(name)}
+        tensors = file.layout()
+        buffers = {name: file.get_tensor(name) for name in tensors if _is_record(name)}
         return Description(_record_in(file.metadata() or {}) or _record_in(buffers), tensors)
 
 
@@ -117,6 +108,8 @@ def _fit(value: Any, target: Any) -> Any:
     if not isinstance(value, torch.Tensor) or not isinstance(target, torch.Tensor):
         return value
     value = restore_dtype(value, target.dtype)
+    if value.dtype == torch.float4_e2m1fn_x2 and value.shape == (1,) and target.dim() == 0:
+        value = value[0]  # A file can hold a pair of these only along a dimension.
     if is_sharded(target) and not is_sharded(value) and value.shape == target.shape:
         return shards.sharded_like(target, value.dtype, [([0] * value.dim(), local(value))])
     return value
@@ -125,10 +118,10 @@ def _fit(value: Any, target: Any) -> Any:
 @contextmanager
 def _opened(path: Path) -> Iterator[Any]:
     try:
-        yield safe_open(path, framework="pt")
+        yield WeightsFile(path)
     except FileNotFoundError:
         raise CheckpointError(f"{path} doesn't exist.") from None
-    except (SafetensorError, OSError, ValueError, RuntimeError) as error:
+    except (SafetensorError, OSError, ValueError, RuntimeError, LookupError, TypeError) as error:
         raise CheckpointError(f"{path} is not a sound safetensors file: {error}.") from error
 
 

@@ -1,22 +1,22 @@
 """Nested state to a JSON skeleton and back, with the tensors kept elsewhere.
 
 What JSON can't say by itself is an object with a "$" tag. Decoding builds only the types that are
-listed here, so a file can't run code.
+listed here and in composites.py, so a file can't run code.
 """
 
 import base64
 import math
+import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
-from pathlib import Path, PurePath
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
+from onward.checkpoint import arrays, composites
 from onward.errors import InputError
-from onward.torchutil.private import sparse_parts
-from onward.torchutil.tree import raw_bytes
 
 MAX_DEPTH = 64
 
@@ -29,6 +29,9 @@ _SEQUENCES: dict[str, type] = {
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
+_TENSOR_TAGS = ("tensor", "sparse", "compressed", "quantized")
+_TORCH_CONSTANTS = (torch.layout, torch.memory_format, torch.qscheme)
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Node = Any
 
@@ -45,10 +48,10 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def encode(value: Any, path: str, put: Callable[[str, torch.Tensor], Node], depth: int = 0) -> Node:
-    """The skeleton of `value`. `put(path, tensor)` stores a tensor and returns its node."""
+    """The skeleton of `value`. `put(path, tensor)` stores a dense tensor and returns its node."""
 
     def child(key: object, item: Any) -> Node:
-        return encode(item, f"{path}/{key}", put, depth + 1)
+        return encode(item, f"{path}/{_label(key)}", put, depth + 1)
 
     def items() -> list[Node]:
         return [child(index, item) for index, item in enumerate(value)]
@@ -58,56 +61,121 @@ def encode(value: Any, path: str, put: Callable[[str, torch.Tensor], Node], dept
 
     kind = type(value)
     if depth > MAX_DEPTH:
-        raise InputError(f"{path[:200]} can't be saved: it is nested more than {MAX_DEPTH} deep.")
-    if value is None or kind in (bool, int, str):
+        raise refusal(path, f"it is nested more than {MAX_DEPTH} deep")
+    if _is_json(value):
         return value
-    if kind is float:
-        return value if math.isfinite(value) else {"$": "float", "v": repr(value)}
-    if isinstance(value, torch.Tensor):
-        if value.is_sparse:
-            indices, values, coalesced = sparse_parts(value)
-            parts = (indices, values, value.shape, coalesced)
-            return {"$": "sparse", "v": child("sparse", parts)}
-        return put(path, value)
     if kind is list:
         return items()
-    if kind is dict and all(type(key) is str and key != "$" for key in value):
+    if kind is dict and all(type(key) is str and key != "$" and _is_json(key) for key in value):
         return {key: child(key, item) for key, item in value.items()}
+    if kind is OrderedDict and vars(value):
+        # A module's state dict has its version numbers there, and some don't load without them.
+        return {"$": "ordered", "v": pairs(), "attributes": child("attributes", vars(value))}
     if kind in _TAGS:
         return {"$": _TAGS[kind], "v": pairs() if isinstance(value, Mapping) else items()}
     if kind is defaultdict and value.default_factory in _FACTORIES.values():
         return {"$": "defaultdict", "factory": value.default_factory.__name__, "v": pairs()}
     if kind is deque:
         return {"$": "deque", "maxlen": value.maxlen, "v": items()}
-    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufcSUmM":
-        array = np.asarray(value)
-        data = torch.from_numpy(array.copy(order="C").reshape(-1).view(np.uint8))
-        described = {"dtype": array.dtype.str, "shape": list(array.shape)}
-        if not array.flags.c_contiguous:
-            described["axes"] = sorted(range(array.ndim), key=lambda a: -abs(array.strides[a]))
-        return {"$": "numpy", **described, "scalar": kind is not np.ndarray, "v": put(path, data)}
-    if kind is complex:
-        return {"$": "complex", "v": repr(value)}
-    if kind is bytes:
-        return {"$": "bytes", "v": base64.b64encode(value).decode()}
-    if kind is torch.dtype:
-        return {"$": "dtype", "v": dtype_name(value)}
-    if kind is torch.device or isinstance(value, PurePath):
-        return {"$": "device" if kind is torch.device else "path", "v": str(value)}
+    if kind in _TO_TEXT:
+        tag, to_text = _TO_TEXT[kind]
+        return {"$": tag, "v": to_text(value)}
+    try:
+        composite = composites.take_apart(value)
+    except (ValueError, RuntimeError) as error:
+        raise refusal(path, f"it couldn't be loaded again ({str(error)[:300]})") from error
+    node = composite and {"$": composite[0], "v": child(composite[0], composite[1])}
+    if isinstance(value, torch.Tensor):
+        whole = {**node, **shape_and_dtype(value)} if node else put(path, value)
+        return whole | _autograd_marks(value)
+    if node := node or arrays.encode(value, partial(put, path)):
+        return node
     raise InputError(
-        f"{path} can't be saved: it is a {kind.__module__}.{kind.__qualname__}. A checkpoint holds "
-        "tensors, NumPy arrays, numbers, strings and bytes, in lists, tuples, sets and dicts. "
-        "Convert it to those when saving, and back when loading."
+        f"{_printable(path)} can't be saved: it is a {kind.__module__}.{kind.__qualname__}. A "
+        "checkpoint holds tensors, NumPy arrays, numbers, strings and bytes, in lists, tuples, "
+        "sets and dicts. Convert it to those when saving, and back when loading."
     )
 
 
+def refusal(path: str, reason: str) -> InputError:
+    return InputError(f"{_printable(path)} can't be saved: {reason}.")
+
+
+def shape_and_dtype(tensor: torch.Tensor) -> dict[str, Any]:
+    return {"dtype": dtype_name(tensor.dtype), "shape": [*tensor.shape]}
+
+
+def _printable(path: str) -> str:
+    return path[:200].encode(errors="backslashreplace").decode()
+
+
+def _label(key: object) -> str:
+    if isinstance(key, torch.Tensor):
+        return "tensor"  # Printing one is slow, and waits for a GPU.
+    try:
+        return str(key)
+    except (ValueError, RecursionError):  # It has too many digits, or too many levels.
+        return type(key).__name__
+
+
+def _is_json(value: Any) -> bool:
+    """Whether `value` is no container and comes back from JSON unchanged."""
+    kind = type(value)
+    if kind is str:  # JSON would join two surrogates into one character.
+        return bool(value.isascii() or not _SURROGATE.search(value))
+    if kind is int:  # Python limits the digits of a decimal number, at the least to 640.
+        return bool(value.bit_length() <= 2048)
+    return math.isfinite(value) if kind is float else value is None or kind is bool
+
+
+def _autograd_marks(tensor: torch.Tensor) -> dict[str, bool]:
+    # A result that still hangs on a graph is saved as its value.
+    marks = {
+        "parameter": isinstance(tensor, torch.nn.Parameter),
+        "requires_grad": tensor.requires_grad and tensor.is_leaf,
+    }
+    return {mark: True for mark, holds in marks.items() if holds}
+
+
+def _marked(value: Any, node: Node) -> Any:
+    if node.get("parameter"):
+        return torch.nn.Parameter(value, requires_grad=bool(node.get("requires_grad")))
+    return value.requires_grad_() if node.get("requires_grad") else value
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _torch_constant(name: str) -> Any:
+    constant = vars(torch).get(name)
+    if type(constant) not in _TORCH_CONSTANTS:
+        raise ValueError(f"{name!r} is no layout, memory format or qscheme")
+    return constant
+
+
+_TO_TEXT: dict[type, tuple[str, Callable[[Any], str]]] = {
+    str: ("str", lambda text: _base64(text.encode(errors="surrogatepass"))),
+    int: ("int", hex),
+    float: ("float", lambda x: "-" * (math.copysign(1, x) < 0) + repr(abs(x))),  # NaN has a sign.
+    complex: ("complex", repr),
+    bytes: ("bytes", _base64),
+    torch.dtype: ("dtype", dtype_name),
+    torch.device: ("device", str),
+    type(Path()): ("path", str),
+    **dict.fromkeys(_TORCH_CONSTANTS, ("torch", lambda it: str(it).removeprefix("torch."))),
+}
 _FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    "str": lambda text: base64.b64decode(text).decode(errors="surrogatepass"),
+    "int": lambda text: int(text, 16),
     "float": float,
     "complex": complex,
     "bytes": base64.b64decode,
     "dtype": dtype_named,
     "device": torch.device,
     "path": Path,
+    "torch": _torch_constant,
+    "numpy_dtype": arrays.dtype_named,
 }
 
 
@@ -140,26 +208,35 @@ def decode(node: Node, get: Callable[[Node, Any], Any], like: Any = None, depth:
         case None:
             return {key: child(key, item) for key, item in node.items()}
         case "tensor":
-            return get(node, like)
+            return _marked(get(node, like), node)
         case tag if tag in _FROM_TEXT:
             return _FROM_TEXT[tag](node["v"])
         case tag if tag in _SEQUENCES:
             return _SEQUENCES[tag](items(node["v"]))
         case tag if tag in _MAPPINGS:
-            return _MAPPINGS[tag](pairs())
+            mapping = _MAPPINGS[tag](pairs())
+            if "attributes" in node:
+                vars(mapping).update(child(None, node["attributes"]))
+            return mapping
         case "defaultdict":
             return defaultdict(_FACTORIES[node["factory"]], pairs())
         case "deque":
             return deque(items(node["v"]), node["maxlen"])
-        case "sparse":
-            *parts, coalesced = child(None, node["v"])
-            return torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, check_invariants=True)
+        case tag if tag in composites.BUILDERS:
+            return _marked(composites.BUILDERS[tag](*child(None, node["v"])), node)
+        case "scalar":
+            return arrays.decode_scalar(node)
         case "numpy":
-            # frombuffer refuses dtypes that hold objects.
-            flat = np.frombuffer(raw_bytes(get(node["v"], None)), dtype=np.dtype(node["dtype"]))
-            array = flat.reshape(node["shape"])
-            axes = node.get("axes", range(array.ndim))  # from the outermost in memory
-            array = array.transpose(axes).copy().transpose(np.argsort(axes))
-            return array[()] if node["scalar"] else array
+            return arrays.decode_array(node, get(node["v"], None))
         case tag:
             raise ValueError(f"it holds a value of the unknown kind {tag!r}")
+
+
+def described(node: Node) -> tuple[str, list[int]] | None:
+    """The dtype and shape of the tensor, of any layout, that `node` stands for."""
+    if not isinstance(node, dict) or node.get("$") not in _TENSOR_TAGS:
+        return None
+    if "shape" not in node:  # a sparse tensor of format 1
+        _, values, shape, _ = node["v"]["v"]
+        return values["dtype"], shape["v"]
+    return node["dtype"], node["shape"]

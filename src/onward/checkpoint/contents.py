@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 
-from onward.checkpoint import codec, shards
+from onward.checkpoint import codec, shards, strides
 from onward.checkpoint.manifest import MODEL_FILE, state_file
 from onward.checkpoint.stats import TrainingStats
-from onward.checkpoint.strides import row_major
-from onward.checkpoint.tensorfile import DTYPE_CODES
+from onward.checkpoint.tensorfile import Names, tensor_node
 from onward.distributed import is_sharded
 from onward.distributed.shards import local
-from onward.errors import InputError, NonFiniteError, some
+from onward.errors import NonFiniteError, some
 from onward.torchutil.private import shard_corner
 
 MODEL = "model"
+# Only the skeleton refers to a name in a state file, so a long key need not fill the header.
+_NAME_LENGTH = 200
 
 
 class Contents:
@@ -35,8 +36,8 @@ class Contents:
         self.best: dict[str, Any] | None = None
         self.files: dict[str, dict[str, torch.Tensor]] = {}
         self._shards: dict[str, list[int]] = {}
-        self._names: set[str] = set()
-        self._weights: dict[str, tuple[str, str]] = {}
+        self._names, self._model_names = Names(), Names()
+        self._weights: dict[tuple[str, str], str] = {}
         self._whole_model = not any(map(is_sharded, shared[MODEL].values()))
         sections = {}
         for is_shared, states in ((True, shared), (False, own)):
@@ -52,37 +53,31 @@ class Contents:
         self.skeleton["sections"][section] = state
 
     def _put(self, path: str, tensor: torch.Tensor, *, keep: bool) -> codec.Node:
-        if tensor.dtype not in DTYPE_CODES or tensor.layout != torch.strided or tensor.is_meta:
-            raise InputError(
-                f"{path} can't be saved: safetensors can't hold a {tensor.dtype} tensor "
-                f"with layout {tensor.layout} on the device {tensor.device}."
-            )
-        while path in self._names:  # The keys 1 and "1" have the same path.
-            path += "'"
-        self._names.add(path)
+        node = tensor_node(path, tensor)
         section, _, key = path.partition("/")
-        file, name = state_file(self.rank, "safetensors"), path
-        node = {"$": "tensor", "dtype": codec.dtype_name(tensor.dtype), "shape": [*tensor.shape]}
-        if is_sharded(tensor):
+        file, sharded = state_file(self.rank, "safetensors"), is_sharded(tensor)
+        if section == MODEL and self._whole_model and not sharded:
+            node["in"] = "model"
+            file, name = MODEL_FILE, self._model_names.unique(key)
+        else:
+            name = self._names.unique(path[:_NAME_LENGTH])
+        if sharded:
             node["in"] = "shards"
             keep = shards.is_first_replica(tensor)
             if keep:
                 self._shards[name] = shard_corner(tensor)
-        elif section == MODEL and self._whole_model:
-            node["in"] = "model"
-            file, name = MODEL_FILE, key
-        if node.get("in") != "shards" and [*tensor.stride()] != row_major(tensor.shape):
-            node["strides"] = [*tensor.stride()]
+        else:
+            node |= strides.marks(tensor)
         if keep:
             self.files.setdefault(file, {})[name] = local(tensor)
             if section == MODEL:
-                self._weights[key] = (file, name)
+                self._weights[file, name] = key
         return {**node, "name": name} | ({} if tensor.is_cpu else {"on_device": True})
 
     def nonfinite_weights(self, but: frozenset[str]) -> list[str]:
         return [
             key
-            for key, (file, name) in self._weights.items()
+            for (file, name), key in self._weights.items()
             if key not in but and not _is_finite(self.files[file][name])
         ]
 
@@ -97,5 +92,7 @@ class Contents:
 def _is_finite(tensor: torch.Tensor) -> bool:
     if not (tensor.is_floating_point() or tensor.is_complex()) or tensor.element_size() == 1:
         return True
+    if tensor.dtype == torch.complex32:  # It has no sum.
+        tensor = tensor.to(torch.complex64)
     # A sum needs no memory and settles nearly every case; it may overflow, though.
     return bool(tensor.sum().isfinite() or tensor.isfinite().all())

@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
+from safetensors import SafetensorError, safe_open
 
+from onward.checkpoint.limits import MAX_MANIFEST_BYTES, MAX_STATE_BYTES
 from onward.errors import CheckpointError, DamagedCheckpointError, OnwardError
 
 FORMAT = 2
 MANIFEST = "manifest.json"
 MODEL_FILE = "model.safetensors"
-MAX_MANIFEST_BYTES = 16 * 2**20
-MAX_STATE_BYTES = 2**30
 # Small enough to stay in the processor's cache between hashing and copying.
 CHUNK_BYTES = 2**20
 
@@ -80,6 +80,15 @@ def read_json(path: Path, max_bytes: int) -> Any:
         return json.loads(path.read_bytes())
 
 
+def read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """A safetensors file's header, and where its data begin, read without the library."""
+    with path.open("rb") as file:
+        size = int.from_bytes(file.read(8), "little")
+        if size > min(MAX_STATE_BYTES, _size(path)):
+            raise ValueError(f"its header claims {size:,} bytes")
+        return dict(json.loads(file.read(size))), 8 + size
+
+
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     content = read_json(path, MAX_MANIFEST_BYTES)
@@ -112,7 +121,7 @@ def _check_fields(manifest: Manifest) -> None:
 
 
 def verify(folder: Path, rank: int = 0, ranks: int = 1) -> Manifest:
-    """Check the size and checksum of each file, or of this rank's share of the files."""
+    """Check that each file has its size and checksum, and opens. Ranks may share the files out."""
     manifest = read_manifest(folder)
     chunk = memoryview(bytearray(CHUNK_BYTES))
     for name, expected in sorted(manifest.files.items())[rank::ranks]:
@@ -126,4 +135,19 @@ def verify(folder: Path, rank: int = 0, ranks: int = 1) -> Manifest:
                     hasher.update(chunk[:count])
             if hasher.hexdigest() != expected["xxh3_128"]:
                 raise ValueError("its checksum is wrong")
+            _check_opens(path, manifest.format)
     return manifest
+
+
+def _check_opens(path: Path, version: int) -> None:
+    if path.suffix == ".json":
+        skeleton = read_json(path, MAX_STATE_BYTES)
+        if not all(isinstance(skeleton.get(key), dict) for key in ("sections", "shards")):
+            raise ValueError("it holds no sections")
+        return
+    try:
+        safe_open(path, framework="numpy")  # which needs no torch
+    except SafetensorError:
+        if version > 1:
+            raise
+        read_header(path)  # The reader does without the library there.

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from onward.checkpoint import codec, shards
 from onward.checkpoint.contents import MODEL
+from onward.checkpoint.limits import MAX_STATE_BYTES
 from onward.checkpoint.manifest import (
-    MAX_STATE_BYTES,
     MODEL_FILE,
     read_json,
     read_manifest,
@@ -20,7 +20,7 @@ from onward.checkpoint.manifest import (
 from onward.checkpoint.migrations import migrate
 from onward.checkpoint.stats import TrainingStats
 from onward.checkpoint.strides import Allocator
-from onward.checkpoint.tensorfile import restore_dtype
+from onward.checkpoint.tensorfile import RefusedFile, is_dense, restore_dtype
 from onward.distributed import is_sharded
 
 _HOST = torch.device("cpu")
@@ -52,16 +52,16 @@ class Checkpoint:
             return self._tensor(node, rank, template, None if borrow else allocator)
 
         with reading(self.path):
-            saved = codec.decode(self.sections(rank)[section], get, like)
+            saved = codec.decode(self._skeleton(rank)["sections"][section], get, like)
             return migrate(section, saved, self.manifest.format)
 
     def model_layout(self, section: str = MODEL) -> dict[str, tuple[str, list[int]] | None]:
         """The dtype and shape of each entry of the model; None for one that is no tensor."""
         with reading(self.path):
-            entries = codec.decode(self.sections()[section], lambda node, _: _Described(node))
+            model = self._skeleton(0)["sections"][section]
+            entries = model["v"] if "$" in model else model.items()
             return {
-                name: (entry["dtype"], entry["shape"]) if isinstance(entry, _Described) else None
-                for name, entry in entries.items()
+                codec.decode(key, lambda *_: None): codec.described(node) for key, node in entries
             }
 
     def _skeleton(self, rank: int) -> Any:
@@ -73,7 +73,12 @@ class Checkpoint:
         if file not in self._files:
             if file not in self.manifest.files:
                 raise ValueError(f"its manifest doesn't list {file}")
-            self._files[file] = safe_open(self.path / file, framework="pt")
+            try:
+                self._files[file] = safe_open(self.path / file, framework="pt")
+            except SafetensorError:
+                if self.manifest.format > 1:
+                    raise
+                self._files[file] = RefusedFile(self.path / file)
         return restore_dtype(self._files[file].get_tensor(name), dtype)
 
     def _tensor(
@@ -89,7 +94,7 @@ class Checkpoint:
             ]
         else:
             file = MODEL_FILE if node.get("in") == "model" else state_file(rank, "safetensors")
-            parts = [(origin, self._mapped(file, name, dtype))]
+            parts = [(origin, self._mapped(file, name, dtype).view(shape))]
         # Checked before anything is allocated: a claimed size must be backed by bytes on disk.
         if sum(part.numel() for _, part in parts) != math.prod(shape):
             raise ValueError(f"{name} doesn't have the size that is recorded for it")
@@ -99,15 +104,11 @@ class Checkpoint:
             return parts[0][1]
         device = self._device if node.get("on_device") else _HOST
         if allocator is not None and not in_shards and self.manifest.format > 1:
-            return allocator.copy(parts[0][1].view(shape), node.get("strides"), device)
-        if isinstance(like, torch.Tensor) and list(like.shape) == shape and not like.is_sparse:
+            return allocator.restore(parts[0][1], node, device)
+        if isinstance(like, torch.Tensor) and is_dense(like) and list(like.shape) == shape:
             # No strides were saved. The best guess for an optimizer's state is its parameter's.
             whole = torch.empty_like(like.detach(), dtype=dtype, device=device)
         else:
             whole = torch.empty(shape, dtype=dtype, device=device)
         shards.fill(whole, origin, parts)
         return whole
-
-
-class _Described(dict[str, Any]):
-    """A tensor's node in place of the tensor."""

@@ -4,7 +4,8 @@ Kernels choose their order of summation by the strides, so equal values under ot
 other bits. Files hold the values densely, and the strides are in the skeleton.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -14,7 +15,14 @@ _SPAN_FACTOR = 8
 _SPARE_BYTES = 64 * 2**20
 
 
-def row_major(shape: Sequence[int]) -> list[int]:
+def marks(tensor: torch.Tensor) -> dict[str, Any]:
+    """What a tensor's node must say about its layout. For most tensors that is nothing."""
+    strides = [*tensor.stride()]
+    found: dict[str, Any] = {} if strides == _row_major(tensor.shape) else {"strides": strides}
+    return found | {"conj": True} if tensor.is_conj() else found
+
+
+def _row_major(shape: Sequence[int]) -> list[int]:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
@@ -28,7 +36,15 @@ class Allocator:
     def __init__(self) -> None:
         self._spare = _SPARE_BYTES
 
-    def copy(
+    def restore(
+        self, values: torch.Tensor, node: Mapping[str, Any], device: torch.device
+    ) -> torch.Tensor:
+        """A copy of `values`, laid out as the `marks` in `node` say."""
+        if node.get("conj"):
+            return self._copy(values.conj().resolve_conj(), node.get("strides"), device).conj()
+        return self._copy(values, node.get("strides"), device)
+
+    def _copy(
         self, values: torch.Tensor, strides: Sequence[int] | None, device: torch.device
     ) -> torch.Tensor:
         shape = values.shape

@@ -1,6 +1,5 @@
 """Writing a checkpoint, at once or in the background from a snapshot."""
 
-import json
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -10,8 +9,9 @@ from typing import Any
 import torch
 import xxhash
 
-from onward.checkpoint.contents import Contents
-from onward.checkpoint.manifest import MANIFEST, Manifest, state_file
+from onward.checkpoint.contents import MODEL, Contents
+from onward.checkpoint.limits import skeleton_bytes
+from onward.checkpoint.manifest import MANIFEST, MODEL_FILE, Manifest, state_file
 from onward.checkpoint.tensorfile import serialize
 from onward.distributed import World
 from onward.errors import WriteError
@@ -29,13 +29,14 @@ def write_checkpoint(
 
     def write_part() -> dict[str, Any]:
         contents.refuse_nonfinite(exempt)
-        with writing(draft):
-            draft.mkdir(parents=True, exist_ok=True)
+        metadata = contents.record.to_metadata()
         files = {
-            name: serialize(tensors, contents.record.to_metadata())
+            name: serialize(tensors, metadata, MODEL if name == MODEL_FILE else "")
             for name, tensors in contents.files.items()
         }
-        files[state_file(contents.rank, "json")] = iter([json.dumps(contents.skeleton).encode()])
+        files[state_file(contents.rank, "json")] = iter([skeleton_bytes(contents.skeleton)])
+        with writing(draft):
+            draft.mkdir(parents=True, exist_ok=True)
         return {name: _write_hashed(draft / name, chunks) for name, chunks in files.items()}
 
     def seal(files: dict[str, Any]) -> None:
@@ -93,6 +94,7 @@ class Snapshots:
                     tensor.data_ptr(),
                     tensor.stride(),
                     tensor.is_conj(),
+                    tensor.is_neg(),
                     *layout,
                 )
                 if tied not in copies:

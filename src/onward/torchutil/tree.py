@@ -4,14 +4,20 @@ import copy
 import dataclasses
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
+from onward.torchutil.private import sparse_parts
+
 _HOST = torch.device("cpu")
+_BY_ROWS = (torch.sparse_csr, torch.sparse_bsr)
+COMPRESSED_LAYOUTS = (*_BY_ROWS, torch.sparse_csc, torch.sparse_bsc)
+_MOST_DECIMAL_BITS = 14_284  # Python prints no number of more than 4,300 digits.
+_INTEGERS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
 
 
 def _map(
@@ -96,8 +102,44 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(child, f"{path}/{key}" if path else str(key))
 
 
+def compressed_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    if tensor.layout in _BY_ROWS:
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+
+
+def quantized_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike int_repr(), a view with the tensor's strides. Those under a byte come packed."""
+    if tensor.dtype not in _INTEGERS:
+        return tensor.int_repr()
+    view = torch.empty(0, dtype=_INTEGERS[tensor.dtype], device=tensor.device)
+    return view.set_(
+        tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
+
+
+def _dense_parts(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    """What decides the value of a tensor that is not one block of plain numbers."""
+    if tensor.is_nested:
+        return tensor.unbind()
+    if tensor.is_quantized:
+        if tensor.qscheme() == torch.per_tensor_affine:  # type: ignore[comparison-overlap,unused-ignore]
+            scheme = [tensor.q_scale(), tensor.q_zero_point()]
+            return quantized_integers(tensor), torch.tensor(scheme, dtype=torch.float64)
+        channels = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+        return quantized_integers(tensor), *channels, torch.tensor(tensor.q_per_channel_axis())
+    if tensor.is_sparse:
+        return *sparse_parts(tensor)[:2], torch.tensor(tensor.shape)
+    if tensor.layout in COMPRESSED_LAYOUTS:
+        return *compressed_parts(tensor), torch.tensor([*tensor.shape, tensor.layout in _BY_ROWS])
+    return [tensor.to_dense()]  # MKL-DNN's layout, which is dense already
+
+
 def raw_bytes(tensor: torch.Tensor) -> memoryview:
-    """A tensor's bytes on the host, without a copy where its layout allows."""
+    """A tensor's bytes on the host, without a copy where its layout allows. Those of a sparse or a
+    quantized tensor are the bytes of its parts."""
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        return memoryview(b"".join(map(raw_bytes, _dense_parts(tensor.detach()))))
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
     # A lone element counts as contiguous under any stride, which view() then refuses.
     flat = dense.as_strided((dense.numel(),), (1,))
@@ -114,11 +156,13 @@ def digest(tree: Any) -> str:
     """A fingerprint of the tensors, arrays, numbers and strings in `tree`."""
     hasher = xxhash.xxh3_128()
     for path, leaf in leaves(tree):
-        hasher.update(path.encode())
+        hasher.update(path.encode(errors="surrogatepass"))
         if isinstance(leaf, torch.Tensor):
-            hasher.update(raw_bytes(leaf.to_dense()))
+            hasher.update(raw_bytes(leaf))
         elif isinstance(leaf, np.ndarray | np.generic) and not leaf.dtype.hasobject:
             hasher.update(leaf.tobytes())
+        elif isinstance(leaf, int) and leaf.bit_length() > _MOST_DECIMAL_BITS:
+            hasher.update(hex(leaf).encode())
         elif isinstance(leaf, int | float | str | bytes):
             hasher.update(repr(leaf).encode())
     return hasher.hexdigest()
