@@ -10,7 +10,7 @@ import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import torch
@@ -90,6 +90,8 @@ def encode(value: Any, path: str, put: Callable[[str, torch.Tensor], Node], dept
         return whole | _autograd_marks(value)
     if node := node or arrays.encode(value, partial(put, path)):
         return node
+    if isinstance(value, PurePath):  # A subclass comes back as a plain path.
+        return {"$": "path", "v": str(value)}
     raise InputError(
         f"{_printable(path)} can't be saved: it is a {kind.__module__}.{kind.__qualname__}. A "
         "checkpoint holds tensors, NumPy arrays, numbers, strings and bytes, in lists, tuples, "

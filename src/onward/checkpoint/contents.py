@@ -34,7 +34,7 @@ class Contents:
     ) -> None:
         self.step, self.record, self.rank = step, record, rank
         self.best: dict[str, Any] | None = None
-        self.files: dict[str, dict[str, torch.Tensor]] = {}
+        self.files: dict[str, dict[str, torch.Tensor]] = {state_file(rank, "safetensors"): {}}
         self._shards: dict[str, list[int]] = {}
         self._names, self._model_names = Names(), Names()
         self._weights: dict[tuple[str, str], str] = {}
