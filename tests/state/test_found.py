@@ -1,6 +1,7 @@
 """State that the user never declared, against the same run, never interrupted."""
 
 import random
+from enum import Enum
 from functools import partial
 from types import SimpleNamespace
 
@@ -77,10 +78,53 @@ def make_helper(module, x):
     return module.helper.log_prob(x) * count(module)
 
 
+def count_in_a_late_object(module, x):
+    module.own = module.own or Annealer()
+    return count(module.own)
+
+
+def add_hook(module, x):
+    if not module.ready:
+        module.ready = True
+        module.part.register_forward_hook(lambda part, inputs, output: 2 * output)
+    return module.part(x)
+
+
+def fill_cache(module, x):
+    if module.cached_length < len(x):
+        module.cached_length, module.dtype, module.device = len(x), x.dtype, x.device
+    return torch.finfo(module.dtype).eps * (module.device.type == "cpu")
+
+
+def make_parts(make):
+    def use(module, x):
+        if not module.done:
+            module.done, module.part = True, make()
+        return module.part(x)
+
+    return use
+
+
+class Phase(Enum):
+    FIRST, SECOND = 1, 2
+
+
+def switch_phase(module, x):
+    module.phase = Phase.SECOND if count(module) == 1 / 2 else module.phase
+    return module.phase.value
+
+
 zeros = partial(torch.zeros, 4)
 CHANGES = {
     "a number": (attribute(calls=int), lambda m, x: count(m)),
     "a number in an object": (attribute(own=Annealer), lambda m, x: count(m.own)),
+    "an object in a list": (attribute(own=lambda: [Annealer()]), lambda m, x: count(m.own[0])),
+    "an object made late": (attribute(own=lambda: None), count_in_a_late_object),
+    "a module in a list": (
+        attribute(own=lambda: [nn.BatchNorm1d(4, affine=False)]),
+        lambda m, x: m.own[0](x) * m.own[0].running_mean.clone(),
+    ),
+    "an enum": (attribute(phase=lambda: Phase.FIRST, calls=int), switch_phase),
     "a namespace": (attribute(own=lambda: SimpleNamespace(calls=0)), lambda m, x: count(m.own)),
     "a list": (attribute(seen=list), lambda m, x: m.seen.append(x.mean()) or sum(m.seen) / 50),
     "a plain tensor": (attribute(b=zeros), lambda m, x: m.b.lerp_(x.mean(0), 0.1)),
@@ -100,6 +144,13 @@ CHANGES = {
         lambda m: (buffer(lambda: zeros() + 1)(m), attribute(calls=int)(m)),
         drop_buffer,
     ),
+    "a flag for a hook": (
+        lambda m: (attribute(ready=bool)(m), m.add_module("part", nn.Tanh())),
+        add_hook,
+    ),
+    "the length of a cache": (attribute(cached_length=int), fill_cache),
+    "a flag for a function": (attribute(done=bool), make_parts(lambda: torch.tanh)),
+    "a flag for a module": (attribute(done=bool), make_parts(nn.Tanh)),
     "a flag for a lazy object": (attribute(ready=bool, calls=int), make_helper),
 }
 
@@ -274,6 +325,31 @@ def test_a_callback_may_rebuild_them_in_on_fit_start(tmp_path):
 
     with pytest.warns(OnwardWarning, match="3.weight.*on_fit_start"):
         assert_resumes_exactly(tmp_path, build)
+
+
+def test_a_late_module_gets_its_state_back_if_on_fit_start_builds_it(tmp_path):
+    def add(run):
+        run.state.model.append(Changing(*CHANGES["a plain tensor"]))
+
+    class Rebuild(Callback):
+        def on_fit_start(self, run):
+            if run.step >= 2:
+                add(run)
+
+    def build():
+        parts = by_a_callback(add)()
+        return parts | {"callbacks": [*parts["callbacks"], Rebuild()]}
+
+    assert_resumes_exactly(tmp_path, build)
+
+
+def test_a_late_module_that_is_only_a_cache_is_no_reason_to_warn(tmp_path):
+    def use(module, x):
+        if not hasattr(module, "table"):
+            module.table = Changing(buffer(lambda: torch.ones(4), False), None)
+        return module.table.b
+
+    assert_resumes_exactly(tmp_path, lambda: in_the_model(Changing(attribute(), use)))
 
 
 @pytest.mark.parametrize("kind", ["persistent", "plain", "onward's"])

@@ -5,13 +5,14 @@ from functools import partial
 
 import numpy as np
 import pytest
+import pytorch_optimizer
 import support
 import torch
 import toy
 from interruptions import assert_resumes_exactly, interrupt, job, squared_error
 from torch import nn
 
-from onward.errors import CheckpointError
+from onward.errors import CheckpointError, OnwardWarning
 
 
 def with_learnt_variances(order=1):
@@ -129,3 +130,67 @@ def test_state_of_any_kind(tmp_path):
         return {"model": model, "optimizer": Unusual(model.parameters())}
 
     assert_resumes_exactly(tmp_path, build)
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As SAM and Lookahead are often written: it shares the groups, and has a state of its own."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.inner = torch.optim.Adam(self.param_groups, lr=0.05)
+        self.param_groups = self.inner.param_groups
+        self.by_parameter, self.by_id = {}, {}
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.inner.step()
+        self.param_groups[0]["lr"] *= 0.9
+        for p in self.param_groups[0]["params"]:
+            for holder, key in [
+                (self.state[p], "slow"),
+                (self.by_parameter, p),
+                (self.by_id, id(p)),
+            ]:
+                p.lerp_(holder.setdefault(key, p.clone()).lerp_(p, 0.5), 0.1)
+
+
+class Delegating(Wrapper):
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, saved):
+        self.inner.load_state_dict(saved)
+
+
+def with_optimizer(kind):
+    model = nn.Linear(4, 4)
+    return {"model": model, "optimizer": kind(model.parameters())}
+
+
+@pytest.mark.parametrize("kind", [Wrapper, Delegating])
+def test_what_a_wrapper_leaves_out_of_its_state_dict(tmp_path, kind):
+    assert_resumes_exactly(tmp_path, partial(with_optimizer, kind))
+
+
+def test_a_checkpoint_cannot_ask_for_any_class(tmp_path):
+    class Asking(torch.optim.SGD):
+        def state_dict(self):
+            return super().state_dict() | {"x": ("$onward", "object", "argparse", "Namespace", {})}
+
+    interrupt(tmp_path, partial(with_optimizer, Asking))
+    with pytest.raises(CheckpointError, match="refers to argparse.Namespace"):
+        job(tmp_path, partial(with_optimizer, Asking)).fit()
+
+
+def test_an_eval_mode_that_fails_leaves_the_run_as_it_was(tmp_path):
+    def build():
+        parts = with_optimizer(pytorch_optimizer.SPlus)
+        parts["model"].bias.requires_grad_(False)
+        return parts
+
+    with pytest.warns(OnwardWarning, match=r"SPlus.eval\(\) failed"):
+        assert_resumes_exactly(tmp_path, build)
+    plain = job(None, lambda: build() | {"validation": None})
+    plain.fit()
+    saved = support.saved_tensors(tmp_path / "straight")
+    assert torch.equal(plain.state.model.weight, saved["model.safetensors:weight"])

@@ -13,7 +13,7 @@ from onward.distributed import is_sharded
 from onward.torchutil.modules import write_into
 from onward.torchutil.tree import digest
 
-_SCALARS = (type(None), bool, int, float, complex, str, bytes)
+_SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype)
 _SEQUENCES = (list, tuple, deque, torch.Size)
 _MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
 _FACTORIES = (list, dict, set, int, float)

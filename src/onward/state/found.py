@@ -5,17 +5,23 @@ parts are frozen or in eval mode. Only changes are saved. So the rest costs no s
 the script still takes effect.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from torch.nn.utils import prune
 from torch.optim import Optimizer
 
+from onward.errors import warn
 from onward.state.attributes import Opaque, fingerprint, layout_of, refill
-from onward.state.inventory import Inventory, joined
+from onward.state.inventory import OF_EVERY_MODULE, Inventory, is_optimizer, joined
+from onward.state.portable import Portable
 from onward.torchutil.modules import set_modes
+from onward.torchutil.optimizers import by_name
 
-_OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
+_OF_A_CACHE = re.compile("cach|len|size|shape|init|built|ready")
 _IN_THE_STATE_DICT = frozenset({"state", "param_groups", "defaults"})
 # A frozen parameter changes as a whole, if at all, and a teacher may have billions of numbers.
 _PARAMETER_SAMPLE = 2**12
@@ -42,22 +48,30 @@ class FoundState:
     def __init__(self, inventory: Inventory) -> None:
         self._built = self._started = _looks(inventory)
         self._owners = {*inventory.owners, *inventory.parameters}
+        self._hooks = _hook_counts(inventory)
 
     def note_start(self, inventory: Inventory) -> None:
         """Call this after `on_fit_start`."""
         self._started = _looks(inventory)
         self._owners |= {*inventory.owners, *inventory.parameters}
+        self._hooks = _hook_counts(inventory)
 
     def state_dict(self, inventory: Inventory) -> Saved:
         """Each changed value. "in_place" marks one that is still the object that was built,
-        "at_start" one that only `on_fit_start` changed, and "persistent" is a buffer's flag."""
+        "at_start" one that only `on_fit_start` changed, and "persistent" is a buffer's flag.
+        "late" marks a tensor of a module that the run has added."""
         now = {key: (value, look) for key, value, look in _attributes(inventory)}
+        portable = Portable(inventory)
+        for key, (value, look) in now.items():
+            # An object that was there at the start is an owner. One made since is saved whole.
+            if look.fingerprint is None and self._started.get(key, _ABSENT).fingerprint is not None:
+                value = portable.pack(value, objects=True)
+                now[key] = value, look._replace(fingerprint=_or_none(fingerprint, value))
         for (name, attribute), look in self._started.items():
             gone = look.persistent is not None and (name, attribute) not in now
             if gone and getattr(inventory.owners.get(name), attribute, True) is None:
                 now[name, attribute] = None, _Look(_NONE)  # torch lists no buffer that is None.
-        # A flag may say that such an object has been made, and at a resume it won't have been.
-        with_late_objects = {key[0] for key, found in now.items() if self._is_late(key, *found)}
+        guarding = self._with_late_parts(inventory, now)
 
         saved: Saved = {}
         for key, (value, look) in now.items():
@@ -65,26 +79,55 @@ class FoundState:
             started = self._started.get(key, _ABSENT)
             changed = look.fingerprint not in (None, self._built.get(key, _ABSENT).fingerprint)
             is_flag = isinstance(value, bool) and attribute != "training"
+            is_guard = is_flag or (not _is_mutable(value) and _OF_A_CACHE.search(attribute))
             will_exist = name in self._owners or name in inventory.parameters
-            if changed and will_exist and not (is_flag and name in with_late_objects):
+            owner = inventory.owners.get(name)
+            added = not will_exist and isinstance(owner, nn.Module) and not look.persistent
+            if look.fingerprint is None and attribute == "state" and is_optimizer(owner):
+                warn(
+                    f"The state of {name} is left out of the optimizer's state_dict() and can't "
+                    "be saved otherwise, so a resume would lose it. Add it to state_dict()."
+                )
+            if changed and (will_exist or added) and not (is_guard and name in guarding):
                 saved.setdefault(name, {})[attribute] = {
                     "value": value,
                     "in_place": look.identity == started.identity and _is_mutable(value),
                     "at_start": look.fingerprint == started.fingerprint,
                     "persistent": look.persistent,
                 }
+                # By torch's convention, a buffer that isn't persistent can be computed again.
+                if added and look.persistent is None and _tensors_in(value):
+                    saved[name][attribute]["late"] = True
         return saved
 
-    def _is_late(self, key: Key, value: Any, look: _Look) -> bool:
-        """Whether this is an object that can't be saved, and that the start didn't make."""
-        was_absent = self._started.get(key, _ABSENT).fingerprint in (_NONE, _ABSENT.fingerprint)
-        return was_absent and look.fingerprint is None and not callable(value)
+    def _with_late_parts(self, inventory: Inventory, now: Mapping[Key, Any]) -> set[str]:
+        """The owners that have gained what a resume won't have: an object that can't be saved, a
+        module, or hooks on their parts. A flag or a cache's length may say that it is there."""
+        owners = {
+            key[0]
+            for key, (_, look) in now.items()
+            if look.fingerprint is None
+            and self._started.get(key, _ABSENT).fingerprint in (_NONE, _ABSENT.fingerprint)
+        }
+        for name, count in _hook_counts(inventory).items():
+            if name not in self._hooks:
+                owners.add(name.rpartition(".")[0])
+            elif count > self._hooks[name]:
+                parts = name.split(".")
+                first = int(name.startswith(("extras/", "loss/")))  # The model's own name is "".
+                owners |= {".".join(parts[:end]) for end in range(first, len(parts) + 1)}
+        return owners
 
-    def load_state_dict(self, inventory: Inventory, saved: Saved, *, switches: bool = True) -> None:
-        """Without `switches`, what is frozen or in eval mode stays as it is."""
-        modes = {}
+    def load_state_dict(
+        self, inventory: Inventory, saved: Saved, *, switches: bool = True
+    ) -> list[str]:
+        """Without `switches`, what is frozen or in eval mode stays as it is. Returns the names of
+        what the run had made and this process can't make again."""
+        modes, portable, lost = {}, Portable(inventory), []
         for name, entries in saved.items():
             owner = inventory.owners.get(name, inventory.parameters.get(name))
+            if owner is None and any(entry.get("late") for entry in entries.values()):
+                lost.append(name)
             for attribute, entry in entries.items() if owner is not None else ():
                 # What on_fit_start has set again may depend on the rank or the run's length.
                 if entry["at_start"] and self._start_changed((name, attribute)):
@@ -92,10 +135,14 @@ class FoundState:
                 if attribute == "training" and isinstance(owner, nn.Module):
                     modes[name] = entry["value"]
                 elif switches or not isinstance(owner, Tensor):
-                    _set(owner, attribute, entry)
+                    try:
+                        _set(owner, attribute, {**entry, "value": portable.unpack(entry["value"])})
+                    except Opaque:
+                        lost.append(joined(name, attribute))
         if switches and modes:
             modules = {n: m for n, m in inventory.owners.items() if isinstance(m, nn.Module)}
             set_modes([(module, modes.get(n, module.training)) for n, module in modules.items()])
+        return lost
 
     def _start_changed(self, key: Key) -> bool:
         built, started = self._built.get(key, _ABSENT), self._started.get(key, _ABSENT)
@@ -110,8 +157,22 @@ class FoundState:
                 self._built[key] = self._started[key] = self._started[key]._replace(fingerprint="")
 
 
+def _hook_counts(inventory: Inventory) -> dict[str, int]:
+    """But for pruning's, which a resume puts back."""
+    kinds = [key for key in OF_EVERY_MODULE if key.endswith("hooks")]
+    return {
+        name: sum(
+            not isinstance(hook, prune.BasePruningMethod)
+            for kind in kinds
+            for hook in vars(module).get(kind, {}).values()
+        )
+        for name, module in inventory.owners.items()
+        if isinstance(module, nn.Module)
+    }
+
+
 def _is_mutable(value: Any) -> bool:
-    return not isinstance(value, int | float | complex | str | bytes | tuple | None)
+    return not isinstance(value, int | float | complex | str | bytes | tuple | torch.dtype | None)
 
 
 def _looks(inventory: Inventory) -> dict[Key, _Look]:
@@ -120,21 +181,47 @@ def _looks(inventory: Inventory) -> dict[Key, _Look]:
 
 def _attributes(inventory: Inventory) -> Iterator[tuple[Key, Any, _Look]]:
     extras = {*map(id, inventory.state.extras.values())}
+    portable, left_out = Portable(inventory), _states_left_out(inventory)
     for name, owner in inventory.owners.items():
         attributes = vars(owner)
         if isinstance(owner, nn.Module):
-            attributes = {k: attributes[k] for k in attributes if k not in _OF_EVERY_MODULE}
+            attributes = {k: attributes[k] for k in attributes if k not in OF_EVERY_MODULE}
             yield from _tensors(name, owner, inventory)
-        elif isinstance(owner, Optimizer):
+        elif is_optimizer(owner):
             attributes = {k: attributes[k] for k in attributes if k not in _IN_THE_STATE_DICT}
+            attributes |= {"state": owner.state} if name in left_out else {}
         elif id(owner) in extras:
             # Its own state_dict() has the last word, and saving its tensors twice would be a waste.
             plain = (k for k, v in attributes.items() if isinstance(v, int | float) and k[0] != "_")
             attributes = {key: attributes[key] for key in plain}
         for key, value in attributes.items():
-            yield (name, key), value, _Look(_or_none(fingerprint, value), id(value))
+            packed = portable.pack(value, objects=False)
+            yield (name, key), packed, _Look(_or_none(fingerprint, packed), id(value))
     for name, parameter in inventory.parameters.items():
         yield (name, "requires_grad"), parameter.requires_grad, _Look(parameter.requires_grad)
+
+
+def _states_left_out(inventory: Inventory) -> set[str]:
+    """Where one optimizer wraps another, its state dict may have only one of their states."""
+    left_out = set()
+    for key, outer in by_name(inventory.state.optimizer).items():
+        states = {
+            name: _tensors_in(vars(owner).get("state"))
+            for name, owner in inventory.owners.items()
+            if f"{name}.".startswith(f"optimizer/{key}.") and is_optimizer(owner)
+        }
+        usual = len(states) == 1 and type(outer).state_dict is Optimizer.state_dict
+        if not usual and any(states.values()):
+            saved = _tensors_in(outer.state_dict())
+            left_out |= {name for name, held in states.items() if held and not held & saved}
+    return left_out
+
+
+def _tensors_in(tree: Any) -> set[int]:
+    if isinstance(tree, Mapping | list | tuple):  # Not leaves(), which would print each parameter.
+        items = tree.values() if isinstance(tree, Mapping) else tree
+        return {identity for item in items for identity in _tensors_in(item)}
+    return {id(tree)} if isinstance(tree, Tensor) else set()
 
 
 def _tensors(

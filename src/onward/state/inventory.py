@@ -10,7 +10,6 @@ from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any, Protocol
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from onward.metrics import Metric
 from onward.state.average import WeightAverage
@@ -21,6 +20,7 @@ from onward.torchutil.optimizers import by_name, parameters_of
 # How many functions, objects and containers may lie between a loss and a module that it uses.
 _MAX_HOPS = 4
 _MAX_ITEMS = 256
+OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
 
 class State(Protocol):
@@ -57,6 +57,7 @@ class Inventory:
         self._seen: set[int] = set()
         trained = {id(p): p for o in by_name(state.optimizer).values() for p in parameters_of(o)}
         self._trained = trained
+        self._unregistered: list[tuple[str, nn.Module]] = []
         self._in_state_dicts: set[int | str] = set()
         for prefix, module in replicated_modules(state).items():
             self._add_module(prefix, module)
@@ -69,6 +70,9 @@ class Inventory:
                     self._add_module(f"{path}self." if path.endswith("/") else f"{path}.", held)
                 elif id(held) in trained or isinstance(held, nn.Parameter):
                     self._add_parameter(path, held)
+        for name, module in self._unregistered:  # Last, since it may be registered elsewhere.
+            if id(module) not in self._seen:
+                self._add_module(f"{name}.", module)
         for index, parameter in enumerate([p for p in trained.values() if id(p) not in self._seen]):
             self._add_parameter(f"unnamed/{index}", parameter)
         for name, optimizer in by_name(state.optimizer).items():
@@ -113,9 +117,22 @@ class Inventory:
             return
         self.owners[name] = owner
         for attribute, value in [*vars(owner).items()]:
-            inner = isinstance(owner, Optimizer) and isinstance(value, Optimizer)
-            if inner or _is_plain_object(value):
-                self._add_owner(joined(name, attribute), value, hops - 1)
+            if isinstance(owner, nn.Module) and attribute in OF_EVERY_MODULE:
+                continue
+            path = joined(name, attribute)
+            for where, held in [(path, value), *((f"{path}.{k}", v) for k, v in _items(value))]:
+                if isinstance(held, nn.Module):
+                    # A list keeps a teacher out of the model's parameters, and of its state dict.
+                    if isinstance(owner, nn.Module):
+                        self._unregistered.append((where, held))
+                elif _is_plain_object(held) or (is_optimizer(held) and is_optimizer(owner)):
+                    self._add_owner(where, held, hops - 1)
+
+
+def is_optimizer(value: Any) -> bool:
+    """A wrapper needn't be a subclass of torch's."""
+    kind = type(value)
+    return hasattr(kind, "step") and hasattr(kind, "zero_grad") and hasattr(value, "param_groups")
 
 
 def joined(owner: str, attribute: str) -> str:
@@ -132,11 +149,11 @@ def _is_plain_object(value: Any) -> bool:
     if hasattr(kind, "__len__") or hasattr(kind, "__iter__") or hasattr(kind, "on_fit_start"):
         return False
     return not kind.__module__.startswith("onward.") and (
-        dataclasses.is_dataclass(kind) or _is_users(kind)
+        dataclasses.is_dataclass(kind) or is_users(kind)
     )
 
 
-def _is_users(definition: Any) -> bool:
+def is_users(definition: Any) -> bool:
     """Whether a class or a function is the user's own, and not an installed library's."""
     name = definition.__module__ or ""
     file = str(getattr(sys.modules.get(name), "__file__", ""))
@@ -147,6 +164,9 @@ def _reached_from(node: Any, path: str, hops: int, seen: set[int]) -> Iterator[t
     """The modules and tensors that a loss is, holds or names."""
     if isinstance(node, nn.Module | Tensor):
         yield path, node
+    elif isinstance(node, FunctionType) and hasattr(node, "__wrapped__"):
+        # At no hop's cost, or `onward check`'s own wrapper would hide what lies deepest.
+        yield from _reached_from(inspect.unwrap(node), path, hops, seen)
     elif hops and id(node) not in seen:
         seen.add(id(node))
         for name, held in _holdings(node):
@@ -157,21 +177,24 @@ def _reached_from(node: Any, path: str, hops: int, seen: set[int]) -> Iterator[t
 
 def _holdings(node: Any) -> list[tuple[str, Any]]:
     if isinstance(node, FunctionType):
-        wrapped = inspect.unwrap(node)
-        return variables_of(node) if wrapped is node else [("", wrapped)]
+        return variables_of(node)
     if isinstance(node, MethodType):
         return [("", node.__self__)]
     if isinstance(node, partial):
         return [("", node.func), *_holdings(node.args), *node.keywords.items()]
-    if type(node) in (list, tuple, dict) and len(node) <= _MAX_ITEMS:
-        items = node.items() if isinstance(node, dict) else enumerate(node)
-        return [(str(key), item) for key, item in items if isinstance(key, str | int)]
-    return [*getattr(node, "__dict__", {}).items()] if _is_plain_object(node) else []
+    return [*getattr(node, "__dict__", {}).items()] if _is_plain_object(node) else _items(node)
+
+
+def _items(node: Any) -> list[tuple[str, Any]]:
+    if type(node) not in (list, tuple, dict) or len(node) > _MAX_ITEMS:
+        return []
+    items = node.items() if isinstance(node, dict) else enumerate(node)
+    return [(str(key), item) for key, item in items if isinstance(key, str | int)]
 
 
 def variables_of(function: FunctionType) -> list[tuple[str, Any]]:
     """The outer variables and the defaults that a function reads, but for a library's globals."""
-    code, everything = function.__code__, function.__globals__ if _is_users(function) else {}
+    code, everything = function.__code__, function.__globals__ if is_users(function) else {}
     variables = {name: everything[name] for name in code.co_names if name in everything}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It hasn't been assigned yet.

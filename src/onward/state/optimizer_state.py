@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,8 +12,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from onward.checkpoint.reader import Checkpoint
-from onward.errors import some
-from onward.state.inventory import Inventory, section
+from onward.errors import CheckpointError, some
+from onward.state.attributes import Opaque
+from onward.state.inventory import Inventory, is_optimizer, section
+from onward.state.portable import Portable
 from onward.torchutil.optimizers import by_name, parameters_of
 from onward.torchutil.tree import leaves
 
@@ -105,14 +108,43 @@ def _in_words(optimizer: Mapping[str, Any] | None) -> str:
     return f"{optimizer['kind']} with groups of {optimizer['group_sizes']} tensors"
 
 
-def restore(optimizer: Any, checkpoint: Checkpoint, name: str) -> None:
+def restore(inventory: Inventory, optimizer: Any, checkpoint: Checkpoint, name: str) -> None:
+    saved = checkpoint.read(name, like={"state": dict(enumerate(parameters_of(optimizer)))})
+    try:
+        saved = Portable(inventory).unpack(saved)
+    except Opaque as error:
+        raise CheckpointError(
+            f"The {name} in {checkpoint.path} refers to {error}, which this job doesn't have. "
+            "Resume with the code and the version of the optimizer that saved it."
+        ) from None
+    with _still_sharing([*filter(is_optimizer, inventory.owners.values())]):
+        _load(optimizer, saved)
+
+
+@contextmanager
+def _still_sharing(optimizers: list[Any]) -> Iterator[None]:
+    """A wrapper often shares its groups or its state with the optimizer inside. Loading gives one
+    of them new ones, and the other would go on with the old."""
+    held = [
+        (vars(optimizer), key, vars(optimizer)[key])
+        for optimizer in optimizers
+        for key in ("param_groups", "state")
+        if key in vars(optimizer)
+    ]
+    yield
+    loaded = {id(old): holder[key] for holder, key, old in held if holder[key] is not old}
+    for holder, key, old in held:
+        if holder[key] is old:
+            holder[key] = loaded.get(id(old), old)
+
+
+def _load(optimizer: Any, saved: Any) -> None:
     parameters = parameters_of(optimizer)
-    saved = checkpoint.read(name, like={"state": dict(enumerate(parameters))})
     states = saved.get("state") if isinstance(saved, Mapping) else None
     by_index = {
         index: entries
         for index, entries in (states.items() if isinstance(states, Mapping) else ())
-        if isinstance(index, int) and isinstance(entries, Mapping)
+        if isinstance(index, int) and index < len(parameters) and isinstance(entries, Mapping)
     }
     # torch casts all state but "step" to its parameter's dtype, which would round float32 moments
     # of bfloat16 weights, and indices too. And it can't rebuild a string, an array or a deque.

@@ -1,5 +1,6 @@
 """The weights that are scored and exported, where those aren't the ones that are trained."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 from onward.distributed.shards import local
+from onward.errors import warn
 from onward.state.inventory import State
 from onward.torchutil.modules import bare_name, evaluating, reshard
 from onward.torchutil.optimizers import by_name, parameters_of
@@ -54,17 +56,34 @@ def _in_eval_mode(optimizer: Any, state: State) -> Iterator[None]:
     """The way there and back rounds, so the parameters are put back from a copy. Otherwise the
     number of validations and saves would change the run."""
     kept = [(local(parameter), local(parameter).clone()) for parameter in parameters_of(optimizer)]
-    flags = _flags(optimizer)
-    optimizer.eval()
-    switched = _flags(optimizer) != flags or not all(torch.equal(*pair) for pair in kept)
+    flags, states = _flags(optimizer), getattr(optimizer, "state", {})
+    entries = {key: copy.copy(entry) for key, entry in states.items() if isinstance(entry, dict)}
+
+    def switch_back() -> None:
+        reshard(state.model)
+        optimizer.train()
+        for parameter, before in kept:
+            parameter.copy_(before)
+
+    try:
+        optimizer.eval()
+        switched = _flags(optimizer) != flags or not all(torch.equal(*pair) for pair in kept)
+    except (KeyError, ZeroDivisionError) as error:  # Some need a step of every parameter first.
+        switch_back()
+        for key in [key for key, entry in states.items() if isinstance(entry, dict)]:
+            del states[key]
+        states.update(entries)
+        switched = False
+        if any(entries.values()):
+            warn(
+                f"{type(optimizer).__name__}.eval() failed with {error!r}, so the trained weights "
+                "are scored and exported. Give it only parameters that get gradients."
+            )
     try:
         yield
     finally:
         if switched:  # Otherwise the user had put it in eval mode, and there it stays.
-            reshard(state.model)
-            optimizer.train()
-            for parameter, before in kept:
-                parameter.copy_(before)
+            switch_back()
 
 
 def _flags(optimizer: Any) -> list[Any]:

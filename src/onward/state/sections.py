@@ -15,6 +15,7 @@ from onward.state import optimizer_state
 from onward.state.found import FoundState, Saved
 from onward.state.inventory import Inventory, State, joined, replicated_modules, section
 from onward.state.metric_states import merge_metric_states
+from onward.state.portable import Portable
 from onward.state.scoring import eval_weights
 from onward.state.structure import prune_as_saved
 from onward.torchutil.modules import bare_name, bare_state, load_bare_state
@@ -58,8 +59,11 @@ def capture(
     shared["trained"] = inventory.trained_elsewhere()
     shared["record"] = state.record.state_dict()
     shared["optimizers"] = optimizer_state.describe(inventory)
-    for kind, parts in (("optimizer", state.optimizer), ("scheduler", state.scheduler)):
-        shared |= {section(kind, name): part.state_dict() for name, part in by_name(parts).items()}
+    for name, optimizer in by_name(state.optimizer).items():
+        packed = Portable(inventory).pack(optimizer.state_dict(), objects=True)
+        shared[section("optimizer", name)] = packed
+    for name, scheduler in by_name(state.scheduler).items():
+        shared[section("scheduler", name)] = scheduler.state_dict()
     if state.average is not None:
         shared["average"] = state.average.state_dict()
         shared["average_is_scored"] = state.average.validate
@@ -154,8 +158,13 @@ class Restore:
                 self._load_module(module, name)
         self._load_trained(inventory)
         for name, optimizer in by_name(state.optimizer).items():
-            optimizer_state.restore(optimizer, checkpoint, section("optimizer", name))
-        found.load_state_dict(inventory, saved := self._found(), switches=switches)
+            optimizer_state.restore(inventory, optimizer, checkpoint, section("optimizer", name))
+        if lost := found.load_state_dict(inventory, saved := self._found(), switches=switches):
+            warn(
+                f"The run had added {some(lost)}, which the script doesn't build, so that state is "
+                "lost and the end may differ from an unbroken run's. Build it in a callback's "
+                "on_fit_start, where run.step is the resumed step, and it is restored."
+            )
         state.step = checkpoint.manifest.step
         state.record.load_state_dict(checkpoint.read("record"))
         for name, part in parts.items():
@@ -185,6 +194,9 @@ class Restore:
             entry and not key.endswith("_extra_state") for key, entry in layout(current).items()
         )
         saved = checkpoint.read(name, like=current, borrow=borrow)
+        # One that loads in its own way may keep a buffer too, as torch's HistogramObserver does.
+        for key in _self_sizing_buffers(module) & saved.keys() & current.keys() if borrow else ():
+            saved[key] = saved[key].to(current[key].device, copy=True)
         try:
             load_bare_state(module, saved)
         except (KeyError, RuntimeError) as error:
