@@ -15,8 +15,12 @@ _USE_GLOBAL = (
 )
 _SAVE_CALLBACK = "Save it in on_checkpoint_save, and take it back in on_checkpoint_load."
 _SAVE_OTHER = (
-    "Compute it from the step, make it a buffer of the model, or put its owner into "
-    "TrainState(extras=...)."
+    "Make it an attribute of the model, or of a module that loss_fn uses: Onward saves their "
+    "numbers, tensors and generators. Or put its owner into TrainState(extras=...)."
+)
+_SAVE_DATA = (
+    "A dataset isn't saved, so the script must build the same one at each start. If a callback "
+    "changes it, let that make the change again in on_checkpoint_load."
 )
 
 
@@ -29,13 +33,15 @@ def of_repeat(step: int, kind: str, straight: Trace, repeated: Trace) -> str:
     if step == straight.first and kind in STATE:
         what = "the model" if kind == "model tensor" else "this"
         return f"{what} is built without a seed. Call setup(conf) before building it."
+    if kind == "batch" and step == straight.restart + 1:  # A save looks at the next batch.
+        return of_restart(step, kind, {}, [], straight)
     if unseeded:
         return f"a private generator without a seed: {some(unseeded, 3)}. {_USE_GLOBAL}"
     if kind in _DATA:
         return (
             "the dataset has a private generator without a seed, is made from random numbers "
             f"before setup(conf), or follows the order of a set or a folder. {_USE_GLOBAL} "
-            "Sort what has no order."
+            "Sort what has no order. Or the data itself changes from one start to the next."
         )
     if (step, kind in STATE) == (straight.restart, True) or step == straight.restart + 1:
         return (
@@ -48,24 +54,33 @@ def of_repeat(step: int, kind: str, straight: Trace, repeated: Trace) -> str:
             "model's state_dict, or a kernel isn't deterministic. Call setup(conf) first, and on a "
             "GPU also set deterministic=True in the TrainingConf."
         )
-    cause = f"it depends on the clock, or on a private generator without a seed. {_USE_GLOBAL}"
+    cause = (
+        "it depends on the clock, on the order of a set, or on a private generator without a seed. "
+        f"{_USE_GLOBAL}"
+    )
     return cause + (" Log measurements under performance/." if kind == "logged value" else "")
 
 
 def of_restart(step: int, kind: str, lost: Lost, schedulers: list[str], straight: Trace) -> str:
     if step == straight.restart:
         return (
-            "it doesn't come back as it was saved. Look at load_state_dict and on_checkpoint_load, "
-            "and keep every trained tensor in the model or in TrainState(extras=...)."
+            "it doesn't come back as it was saved. Look at its load_state_dict, and at what "
+            "on_checkpoint_load changes."
         )
     if kind in _DATA:
+        of_data = {name: values for name, values in lost.items() if name.startswith(_DATA[kind])}
+        of_callbacks = any(name.startswith("the callback") for name in lost)
         # A worker draws from its own copy, so here the generator may look untouched.
         if generators := _generators(straight, _DATA[kind]):
             return _private_generator([name for name in generators if name in lost] or generators)
-        if not any(name.startswith(("the callback", _DATA[kind])) for name in lost):
+        if kind == "batch" and straight.has_stream and not of_callbacks:
+            return of_stream(of_data)
+        if of_data and not of_callbacks:
+            return f"the data has changed: {_changes(of_data)} {_SAVE_DATA}"
+        if not of_callbacks:
             return (
-                "the dataset, its collate_fn or its order has a private generator, or remembers "
-                f"what it gave before. {_USE_GLOBAL}"
+                "the data has changed, or the dataset, its collate_fn or its order has a private "
+                f"generator or remembers what it gave before. {_USE_GLOBAL}"
             )
     elif schedulers and kind not in ("loss", "gradient"):
         return left_out(schedulers[0].removeprefix("scheduler "))
@@ -79,6 +94,15 @@ def of_restart(step: int, kind: str, lost: Lost, schedulers: list[str], straight
     if kind == "optimizer setting":
         return left_out("that sets it")
     return f"a callback, loss_fn or the optimizer has unsaved state. {_SAVE_CALLBACK}"
+
+
+def of_stream(lost: Lost) -> str:
+    return (
+        "the stream doesn't come back to its place, so a resume loses or repeats examples"
+        f"{f': {_changes(lost)}' if lost else '.'} Its state_dict must hold all that decides what "
+        "comes next: buffers, generators, the epoch, and the same of any stream inside it. One "
+        "without a state_dict is replayed, and must take its epoch from set_epoch."
+    )
 
 
 def left_out(scheduler: str) -> str:
@@ -113,4 +137,6 @@ def _changes(lost: Lost) -> str:
 
 
 def _remedy(lost: Lost) -> str:
-    return _SAVE_CALLBACK if any(name.startswith("the callback") for name in lost) else _SAVE_OTHER
+    if any(name.startswith("the callback") for name in lost):
+        return _SAVE_CALLBACK
+    return _SAVE_DATA if all(name.startswith((*_DATA.values(),)) for name in lost) else _SAVE_OTHER

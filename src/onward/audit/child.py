@@ -1,6 +1,5 @@
 """`python -m onward.audit.child PLAN`: run the user's job under a probe, and write its trace."""
 
-import copy
 import inspect
 import os
 import runpy
@@ -11,17 +10,18 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
+from onward.audit import streams
 from onward.audit.probe import Enough, Probe
 from onward.audit.trace import Plan, Trace, is_script
 from onward.conf import as_training_conf
-from onward.errors import OnwardError, OnwardWarning
+from onward.errors import DivergenceWarning, OnwardError, OnwardWarning
 from onward.runfolder.folder import RunFolder
 from onward.trainer import Result, Trainer
 
 
 def main(plan: Plan) -> None:
     trace = Trace()
-    _collect_warnings(trace.notes)
+    _collect_warnings(trace)
     _divert_trainers(plan, trace)
     try:
         (_run_script if is_script(plan.target) else _run_job)(plan)
@@ -45,12 +45,15 @@ def _run_job(plan: Plan) -> None:
     make_trainer(build_job(config), config).fit()
 
 
-def _collect_warnings(notes: list[str]) -> None:
+def _collect_warnings(trace: Trace) -> None:
     show = warnings.showwarning
+    warnings.simplefilter("default", OnwardWarning)
 
     def collect(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> None:
-        if issubclass(category, OnwardWarning):
-            notes.append(str(message))
+        if issubclass(category, DivergenceWarning):
+            trace.divergence = str(message).partition(" To test the job:")[0]
+        elif issubclass(category, OnwardWarning):
+            trace.notes.append(str(message))
         show(message, category, *args, **kwargs)
 
     warnings.showwarning = collect
@@ -71,7 +74,7 @@ def _divert_trainers(plan: Plan, trace: Trace) -> None:
             return init(*args, **kwargs)  # It says what is wrong.
         given["callbacks"] = list(callbacks)
         probe = Probe(plan, trace, given)
-        conf = copy.copy(as_training_conf(given["conf"]))  # The probe sets its cadences.
+        conf = as_training_conf(given["conf"])  # No copy: a callback may change the script's.
         conf.save_every_minutes = conf.time_limit_minutes = None
         given |= {
             "conf": conf,
@@ -89,7 +92,14 @@ def _divert_trainers(plan: Plan, trace: Trace) -> None:
         if training:
             return fit(trainer)
         training = True
+        _collect_warnings(trace)  # Again, since the script may have silenced or diverted them.
         try:
+            job = trainer._plan()
+            trace.has_stream = job.data.is_stream
+            if plan.stream_file is not None:
+                again = Path(plan.stream_file).exists()
+                (streams.resume_once if again else streams.resume_at_many_places)(job, plan, trace)
+                raise Enough
             fit(trainer)
         except Enough:
             for line in RunFolder(Path(plan.run_dir)).lines():

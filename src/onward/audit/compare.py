@@ -20,6 +20,7 @@ class Comparison:
     def __init__(self, straight: Trace, repeated: Trace) -> None:
         self._straight, self._repeated = straight, repeated
         self._notes = [*straight.notes, *repeated.notes]
+        self.restart = straight.restart
         self._measured: list[str] = []
         self.difference: Difference | None = None
         for step, kind, name, values in _differences(straight, repeated, straight.first):
@@ -33,7 +34,7 @@ class Comparison:
 
     def add_restart(self, restarted: Trace) -> None:
         straight, restart = self._straight, self._straight.restart
-        self._notes += restarted.notes
+        self._notes += [*restarted.notes, *filter(None, [restarted.divergence])]
         lost, for_good = self._lost(restarted)
         schedulers = [name for name in for_good if name.startswith("scheduler ")]
         for step, kind, name, values in _differences(straight, restarted, restart):
@@ -48,10 +49,24 @@ class Comparison:
         elif restarted.idle_schedulers:
             name = restarted.idle_schedulers[0]
             values, cause = ("(not stepped yet)", "(not restored)"), causes.left_out(name)
+        elif restarted.divergence is not None:
+            cause = self._notes.pop()
+            found = "DivergenceWarning", "(none)", "(given)"
+            self.difference = Difference("restarted", restart + 1, "warning", *found, cause)
+            return
         else:
             self._notes += [causes.harmless_so_far(for_good)] if for_good else []
             return
         self.difference = Difference("restarted", restart, "scheduler", name, *values, cause)
+
+    def add_stream(self, alone: Trace) -> None:
+        self._notes += alone.notes
+        if alone.stream_difference is not None:
+            step, expected, found = alone.stream_difference
+            self.restart, cause = alone.restart, causes.of_stream({})
+            self.difference = Difference(
+                "restarted", step, "batch", "of the stream", expected, found, cause
+            )
 
     def _lost(self, restarted: Trace) -> tuple[causes.Lost, causes.Lost]:
         """What the user's objects held in both straight runs, but not after the restart. And of

@@ -2,7 +2,6 @@
 
 import dataclasses
 import random
-import sys
 from collections import deque
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -17,6 +16,7 @@ from torch.nn.parameter import is_lazy
 
 from onward.audit.trace import GENERATOR, Fingerprints
 from onward.distributed.shards import local
+from onward.state.inventory import is_users, variables_of
 from onward.torchutil.tree import digest
 
 _MAX_DEPTH = 12
@@ -148,15 +148,5 @@ def _holdings(node: Any) -> Children:
 
 
 def _variables(function: FunctionType) -> list[tuple[str, Any]]:
-    """The outer variables that a function of the user's reads."""
-    package = (function.__module__ or "").partition(".")[0]
-    if package in sys.stdlib_module_names or "-packages" in function.__code__.co_filename:
-        return []
-    code, everything = function.__code__, function.__globals__
-    variables = {name: everything[name] for name in code.co_names if name in everything}
-    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            variables[name] = cell.cell_contents
-        except ValueError:  # It hasn't been assigned yet.
-            continue
-    return [(f"'s variable {name}", value) for name, value in variables.items()]
+    variables = variables_of(function) if is_users(function) else []
+    return [(f"'s variable {name}", value) for name, value in variables]

@@ -15,10 +15,10 @@ from onward.callbacks.base import Callback
 from onward.callbacks.run import Run
 from onward.conf import TrainingConf
 from onward.data.spec import Data
-from onward.state.inventory import section
+from onward.state.inventory import Inventory, section
 from onward.state.train_state import TrainState
 from onward.step.loss import LossFn
-from onward.torchutil.modules import bare_name, bare_state
+from onward.torchutil.modules import bare_state
 from onward.torchutil.optimizers import by_name
 from onward.trainer import Trainer
 
@@ -123,14 +123,9 @@ class Probe(Callback):
 
     def _trained(self, run: Run) -> dict[int, tuple[str, torch.Tensor]]:
         """The optimizers' tensors and their names, by id."""
-        model = run.state.model
-        names = {id(weight): bare_name(model, name) for name, weight in model.named_parameters()}
-        optimizers = by_name(run.state.optimizer).values()
-        weights = [w for item in optimizers for group in item.param_groups for w in group["params"]]
-        return {
-            id(weight): (names.get(id(weight), f"parameter {index} (not in the model)"), weight)
-            for index, weight in enumerate(weights)
-        }
+        inventory = Inventory(run.state, by_name(self._given["loss_fn"]))
+        parameters = inventory.parameters.items()
+        return {id(p): (name, p) for name, p in parameters if inventory.is_trained(p)}
 
     def _record_state(self, run: Run) -> None:
         state, trained = run.state, self._trained(run)
@@ -145,8 +140,12 @@ class Probe(Callback):
         for key, optimizer in by_name(state.optimizer).items():
             prefix = f"{key}/" if key else ""
             for index, group in enumerate(optimizer.param_groups):
-                for name in sorted(group.keys() - {"params"}):
-                    add("optimizer setting", f"{prefix}{name} of group {index}", group[name])
+                # Groups that are built from a set have another order at each start.
+                members = [trained[id(p)][0] for p in group["params"]]
+                several = members and len(optimizer.param_groups) > 1
+                which = f"the group of {min(members)}" if several else f"group {index}"
+                for name in sorted(group.keys() - {"params", "param_names"}):
+                    add("optimizer setting", f"{prefix}{name} of {which}", group[name])
             for weight, entries in getattr(optimizer, "state", {}).items():
                 if id(weight) in trained:
                     add("optimizer state", f"of {prefix}{trained[id(weight)][0]}", entries)

@@ -13,7 +13,7 @@ class Difference:
     """Steps count from 1, so 0 is the state before training."""
     kind: str
     """One of "batch", "loss", "gradient", "optimizer setting", "model tensor", "optimizer state",
-    "saved state", "validation batch", "logged value" and "scheduler"."""
+    "saved state", "validation batch", "logged value", "scheduler" and "warning"."""
     name: str
     expected: str
     """In the straight run: a number, or a tensor's dtype, shape and hash."""

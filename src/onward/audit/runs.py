@@ -1,4 +1,4 @@
-"""The three runs of a check, each in a process of its own."""
+"""The runs of a check, each in a process of its own."""
 
 import os
 import subprocess
@@ -65,7 +65,14 @@ def check(
         if comparison.difference is None:
             doing = f"Restarting after step {straight.restart}."
             comparison.add_restart(run("restarted", doing, first=straight.first))
-    return Report(done, straight.restart, comparison.difference, comparison.notes())
+        if comparison.difference is None and straight.has_stream:
+            file = str(Path(scratch, "stream.places"))
+            alone = run("stream's", "Resuming the stream at later places.", stream_file=file)
+            if alone.restart:
+                doing = f"Resuming the stream after step {alone.restart}, in a fresh process."
+                alone = run("resumed stream's", doing, stream_file=file)
+            comparison.add_stream(alone)
+    return Report(done, comparison.restart, comparison.difference, comparison.notes())
 
 
 def _refuse_bad_input(target: str, arguments: list[str]) -> None:

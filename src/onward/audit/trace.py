@@ -37,6 +37,8 @@ class Plan(_Message):
     """Save at the restart step, and leave here what a kill at that moment would leave."""
     first: int | None = None
     """For the restarted run: the step that the straight one began at."""
+    stream_file: str | None = None
+    """Train nothing, and resume the stream alone: at many places, or at the one in this file."""
 
 
 @dataclass
@@ -53,6 +55,11 @@ class Trace(_Message):
     held_at_end: Fingerprints = field(default_factory=dict)
     idle_schedulers: list[str] = field(default_factory=list)
     """Those that have neither been stepped nor had a state loaded."""
+    has_stream: bool = False
+    stream_difference: tuple[int, str, str] | None = None
+    """Of a stream that was resumed alone: the step, what was expected and what was found."""
+    divergence: str | None = None
+    """What the resume's own check said, if it failed."""
     notes: list[str] = field(default_factory=list)
     error: str | None = None
     """The message, if one of Onward's errors ended the run."""
