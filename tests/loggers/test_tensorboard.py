@@ -9,7 +9,7 @@ def test_a_tensorboard_that_stays_open_drops_the_steps_that_were_lost(tmp_path, 
     viewer = plugin_event_accumulator.EventAccumulator(
         str(tmp_path / "tensorboard"), size_guidance={"tensors": 0}
     )
-    assert [event.step for event in viewer.Reload().Tensors("train/loss")] == list(range(1, 18))
+    assert [event.step for event in viewer.Reload().Tensors("train/loss")] == list(range(1, 19))
     train(tmp_path, [TensorBoardLogger()], max_steps=15)
     assert [event.step for event in viewer.Reload().Tensors("train/loss")] == list(range(1, 16))
     assert [event.step for event in viewer.Tensors("validation/loss")] == [4, 8, 12, 15]

@@ -31,7 +31,7 @@ def fingerprint(value: Any, sample: int = SAMPLE, depth: int = 0) -> Any:
     """Equal for equal values. Raises Opaque for one that can't be saved."""
     kind = type(value)
     if kind in _SCALARS:
-        return repr(value)
+        return hex(value) if kind is int else repr(value)  # Python won't print a huge integer.
     if depth > _MAX_DEPTH:
         raise Opaque
     if kind is Tensor:

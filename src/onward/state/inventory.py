@@ -189,7 +189,8 @@ def _items(node: Any) -> list[tuple[str, Any]]:
     if type(node) not in (list, tuple, dict) or len(node) > _MAX_ITEMS:
         return []
     items = node.items() if isinstance(node, dict) else enumerate(node)
-    return [(str(key), item) for key, item in items if isinstance(key, str | int)]
+    holders = ((key, item) for key, item in items if not isinstance(item, int | float | str | None))
+    return [(str(key), item) for key, item in holders if isinstance(key, str | int)]
 
 
 def variables_of(function: FunctionType) -> list[tuple[str, Any]]:
