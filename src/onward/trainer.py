@@ -209,6 +209,7 @@ def _finish_step(fit: Fit, agenda: Agenda) -> None:
     """Each due task once, then one vote, then the save."""
     progress, step = fit.progress, fit.run.step
     fit.fixed_keys.check()
+    fit.run_state.check_late_parts()
     fit.trace.flush(wait=False)
     _flush_logs(fit)
     try:

@@ -61,3 +61,20 @@ def test_a_large_state_that_may_not_be_copied_finishes_its_validation(
     interrupt(tmp_path, build, "signal in a validation", **settings)
     assert support.checkpoint_steps(tmp_path) == [6]
     assert ("validation/loss" in support.read_log(tmp_path)[-1]) == validated
+
+
+def test_a_callback_that_has_no_state_before_a_validation_finishes_it(tmp_path):
+    class Last(Callback):
+        def on_validation_end(self, run, metrics):
+            self.losses[run.step] = metrics["validation/loss"]
+
+        def on_fit_start(self, run):
+            self.losses = {0: None}
+
+        def on_checkpoint_save(self, run, checkpoint):
+            checkpoint["loss"] = self.losses[run.step - run.step % 3]
+
+        def on_checkpoint_load(self, run, checkpoint):
+            self.losses[run.step - run.step % 3] = checkpoint["loss"]
+
+    assert_resumes_exactly(tmp_path, lambda: {"callbacks": [Last()]})

@@ -124,11 +124,13 @@ class Hooks:
         self.seed("on_checkpoint_save")
         logged, self._inbox.logged = self._inbox.logged, {}
         states: dict[str, dict[str, Any]] = {name: {} for name in self._callbacks}
-        for name, callback in self._callbacks.items():
-            if _overrides(callback, "on_checkpoint_save"):
-                asked = _stand_in(callback) if trial else callback
-                asked.on_checkpoint_save(self._run, states[name])
-        dropped, self._inbox.logged = self._inbox.logged, logged
+        try:
+            for name, callback in self._callbacks.items():
+                if _overrides(callback, "on_checkpoint_save"):
+                    asked = _stand_in(callback) if trial else callback
+                    asked.on_checkpoint_save(self._run, states[name])
+        finally:
+            dropped, self._inbox.logged = self._inbox.logged, logged
         if dropped:
             warn("What on_checkpoint_save logs is dropped: the log must not depend on the saves.")
         return states

@@ -42,7 +42,7 @@ def _optimizers_from_1(saved: dict[str, str]) -> dict[str, Any]:
 
 def _found_from_1(switches: dict[str, dict[str, bool]]) -> dict[str, Any]:
     return {
-        name: {attribute: {"value": value, "in_place": False, "at_start": False}}
+        name: {attribute: {"value": value, "in_place": [], "at_start": False}}
         for attribute, values in switches.items()
         for name, value in values.items()
     }

@@ -32,7 +32,7 @@ class Checkpointer:
 
     def hold(self) -> bool:
         """Keep the state as it is now, for `save` to write instead of the live one until `release`.
-        False if that would take memory that the user has asked to spare."""
+        False if it can't be kept, or only in memory that the user has asked to spare."""
         return True
 
     def release(self) -> None: ...
@@ -66,7 +66,8 @@ class FolderCheckpointer(Checkpointer):
         self.wait()
         with self._attempt.timing("saving"):
             run_state, self._held = self._run_state, None
-            contents = run_state.capture(trial=True)
+            if (contents := run_state.capture_ahead()) is None:
+                return False
             size = sum(t.nbytes for tensors in contents.files.values() for t in tensors.values())
             spares_memory = not run_state.run.conf.save_in_background
             if not run_state.world.any(spares_memory and size > _SMALL_STATE_BYTES):

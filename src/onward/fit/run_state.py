@@ -1,6 +1,7 @@
 """All that a run needs to go on: its TrainState, and the state of the loop's own parts."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,10 +42,18 @@ class RunState:
     def capture(self, *, trial: bool = False) -> Contents:
         """A `trial` is one that the callbacks must not count as a save."""
         self.stepper.raise_if_nonfinite()
-        own = {
-            "callbacks": self.hooks.collect_states(trial=trial),
-            "stream": self.progress.position,
-        }
+        return self._capture(self.hooks.collect_states(trial=trial))
+
+    def capture_ahead(self) -> Contents | None:
+        """A trial in the middle of a step's tasks. None if a callback can't give its state yet, as
+        when that is the result of the validation to come."""
+        states = None
+        with suppress(Exception):  # A real fault shows at the real save.
+            states = self.hooks.collect_states(trial=True)
+        return None if self.world.any(states is None) else self._capture(states)
+
+    def _capture(self, callbacks: Any) -> Contents:
+        own = {"callbacks": callbacks, "stream": self.progress.position}
         inventory = self.plan.inventory()
         self._require_a_way_back(inventory)
         loop = {
@@ -69,7 +78,8 @@ class RunState:
             "the model that way. A resume needs a callback that makes the same change in "
             "on_fit_start, where run.step is the resumed step."
         )
-        if not self.hooks.has_users("on_fit_start"):
+        # At the run's end, a refusal would only lose its result.
+        if self.progress.reason is None and not self.hooks.has_users("on_fit_start"):
             raise InputError(f"Step {self.run.step} can't be saved. {problem}")
         warn(problem)
         self.structure.accept(inventory)
@@ -92,3 +102,7 @@ class RunState:
         self.log.load_state_dict(loop["log"])
         self.hooks.load_states(checkpoint.read("callbacks", rank=rank))
         self.structure.accept(self.plan.inventory())
+
+    def check_late_parts(self) -> None:
+        if self.found.awaits_late_parts and self.progress.examples_since_start:
+            self.found.check_late_parts(self.plan.inventory())

@@ -39,6 +39,7 @@ class Fit:
 
     plan: Plan
     run: Run
+    run_state: RunState
     world: World
     progress: Progress
     steps: Lookahead
@@ -123,6 +124,7 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
     return Fit(
         plan=plan,
         run=run,
+        run_state=run_state,
         world=world,
         progress=progress,
         steps=next_data.steps,

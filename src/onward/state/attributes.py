@@ -1,60 +1,134 @@
-"""Reading, comparing and setting the attributes that hold plain data: numbers, strings, tensors,
-arrays and generators, in lists, tuples, sets and dicts."""
+"""Comparing and setting the attributes that hold plain data: numbers, strings, tensors, arrays and
+generators, in lists, tuples, sets and dicts. Anything else is an object."""
 
+import pickle
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from onward.distributed import is_sharded
 from onward.torchutil.modules import write_into
-from onward.torchutil.tree import digest
+from onward.torchutil.tree import COMPRESSED_LAYOUTS, digest
 
-_SCALARS = (type(None), bool, int, float, complex, str, bytes, torch.dtype)
-_SEQUENCES = (list, tuple, deque, torch.Size)
-_MAPPINGS = (dict, OrderedDict, Counter, defaultdict)
+CONSTANTS = frozenset(
+    {type(None), bool, int, float, complex, str, bytes, range, type(Path())}
+    | {torch.Size, torch.dtype, torch.device}
+)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _FACTORIES = (list, dict, set, int, float)
-_MAX_DEPTH = 16
+# How far into an attribute to look for containers and tensors that others may share.
+_MAX_DEPTH, _MAX_ITEMS = 3, 256
 
 SAMPLE = 2**22
 """Of a larger tensor, only this many evenly spread elements are compared."""
 
-
-class Opaque(Exception):
-    """A value holds something other than plain data."""
-
-
-def fingerprint(value: Any, sample: int = SAMPLE, depth: int = 0) -> Any:
-    """Equal for equal values. Raises Opaque for one that can't be saved."""
-    kind = type(value)
-    if kind in _SCALARS:
-        return hex(value) if kind is int else repr(value)  # Python won't print a huge integer.
-    if depth > _MAX_DEPTH:
-        raise Opaque
-    if kind is Tensor:
-        return layout_of(value), digest(_sample(value, sample))
-    if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
-        return value.dtype.str, value.shape, digest(value.flat[:: value.size // sample + 1])
-    if kind in _SEQUENCES:
-        return kind, hash(tuple(fingerprint(item, sample, depth + 1) for item in value))
-    if kind in (set, frozenset):
-        return kind, hash(frozenset(fingerprint(item, sample, depth + 1) for item in value))
-    if kind in _MAPPINGS and getattr(value, "default_factory", list) in _FACTORIES:
-        return kind, fingerprint([*value.items()], sample, depth)
-    if kind in (torch.Generator, np.random.Generator, np.random.RandomState, random.Random):
-        return kind, digest(_generator_state(value))
-    raise Opaque
+Place = tuple[str | int, ...]
+"""The keys that lead to something inside an attribute."""
 
 
-def layout_of(tensor: Tensor) -> tuple[Any, ...]:
+def fingerprint(value: Any, sample: int = SAMPLE) -> tuple[str, list[Any]]:
+    """A text that is equal for equal data, and the objects in `value`, which count by identity."""
+    if type(value) in CONSTANTS:  # Python won't print a huge integer.
+        return hex(value) if type(value) is int else repr(value), []
+    hasher = _Hasher(sample)
+    try:
+        hasher.dump(value)
+    except (RecursionError, ValueError):  # It holds itself.
+        return str(id(value)), [value]
+    return hasher.hash.hexdigest(), hasher.objects
+
+
+def objects_in(value: Any) -> list[Any]:
+    return fingerprint(value, sample=0)[1]
+
+
+class _Hasher(pickle.Pickler):
+    """Pickle walks a vocabulary of a million words a hundred times as fast as Python code does. Its
+    output is only hashed, and it runs no code of the values' classes."""
+
+    def __init__(self, sample: int) -> None:
+        self.hash, self.objects, self._sample = xxhash.xxh3_128(), list[Any](), sample
+        super().__init__(SimpleNamespace(write=self.hash.update))
+        self.fast = True  # Equal values hash alike, whether or not they share their parts.
+
+    def reducer_override(self, value: Any) -> Any:
+        """Pickle asks this about all but Python's own numbers, strings and containers."""
+        return NotImplemented if value is tuple else (tuple, (self._describe(value),))
+
+    def _describe(self, value: Any) -> Any:
+        kind, sample = type(value), self._sample
+        if kind in CONSTANTS:
+            return repr(value)
+        if kind is Tensor and (layout := layout_of(value)):
+            return layout, sample and digest(_sample(value, sample))
+        if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
+            some = sample and digest(value.flat[:: value.size // sample + 1])
+            return value.dtype.str, value.shape, some
+        if kind in _GENERATORS:
+            return digest(_generator_state(value))
+        if kind is deque:
+            return "deque", [*value]
+        if kind in (OrderedDict, Counter, defaultdict):
+            factory = getattr(value, "default_factory", list)
+            return kind.__name__, factory in _FACTORIES or factory, dict(value)
+        self.objects.append(value)
+        return id(value)
+
+
+def layout_of(tensor: Tensor) -> str | None:
+    """None for a tensor whose values can't be read."""
     if is_sharded(tensor) or nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_nested:
-        raise Opaque
-    if tensor.layout == torch.strided and tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise Opaque  # FSDP frees the memory behind its views.
-    return tensor.dtype, tensor.shape, tensor.layout == torch.strided and tensor.stride()
+        return None
+    if tensor.layout != torch.strided:
+        stored = tensor.values().shape if tensor.layout in COMPRESSED_LAYOUTS else None
+        return f"{tensor.dtype} {tensor.shape} {stored}"
+    try:
+        freed = tensor.numel() and not tensor.untyped_storage().nbytes()  # as FSDP leaves its views
+    except NotImplementedError:  # It has outlived a transform of torch.func.
+        return None
+    return None if freed else f"{tensor.dtype} {tensor.shape} {tensor.stride()}"
+
+
+def tensors_in(tree: Any) -> set[int]:
+    """Their identities."""
+    if isinstance(tree, Mapping | list | tuple):  # Not leaves(), which would print each parameter.
+        items = tree.values() if isinstance(tree, Mapping) else tree
+        return {identity for item in items for identity in tensors_in(item)}
+    return {id(tree)} if isinstance(tree, Tensor) else set()
+
+
+def mutable_parts(value: Any, place: Place = ()) -> Iterator[tuple[Place, int]]:
+    """Where `value` has something that can change in place, itself included, and its identity."""
+    if type(value) not in CONSTANTS:
+        yield place, id(value)
+        for key, item in _children(value) if len(place) < _MAX_DEPTH else ():
+            yield from mutable_parts(item, (*place, key))
+
+
+def _children(value: Any) -> list[tuple[str | int, Any]]:
+    if not isinstance(value, dict | list) or len(value) > _MAX_ITEMS:
+        return []
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return [(key, item) for key, item in items if type(key) in (str, int)]
+
+
+def refilled(current: Any, value: Any, kept: Collection[Place], place: Place = ()) -> Any:
+    """`value`, made of the parts of `current` at the places `kept`, which others may share."""
+    if place not in kept or current is value:
+        return value
+    if type(current) is type(value):
+        before = dict(_children(current))
+        for key, item in _children(value):
+            value[key] = refilled(before.get(key), item, kept, (*place, key))
+    return current if refill(current, value) else value
 
 
 def _sample(tensor: Tensor, most: int) -> Tensor:

@@ -3,10 +3,11 @@
 import dataclasses
 import inspect
 import sys
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, MethodType, SimpleNamespace
+from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -59,6 +60,8 @@ class Inventory:
         self._trained = trained
         self._unregistered: list[tuple[str, nn.Module]] = []
         self._in_state_dicts: set[int | str] = set()
+        for name, optimizer in by_name(state.optimizer).items():  # First: a module may hold it too.
+            self._add_owner(f"optimizer/{name}", optimizer)
         for prefix, module in replicated_modules(state).items():
             self._add_module(prefix, module)
             for key, value in module.state_dict(keep_vars=True).items():
@@ -75,8 +78,6 @@ class Inventory:
                 self._add_module(f"{name}.", module)
         for index, parameter in enumerate([p for p in trained.values() if id(p) not in self._seen]):
             self._add_parameter(f"unnamed/{index}", parameter)
-        for name, optimizer in by_name(state.optimizer).items():
-            self._add_owner(f"optimizer/{name}", optimizer)
         for name, extra in state.extras.items():
             self._add_owner(f"extras/{name}", extra)
         self.names = {id(parameter): name for name, parameter in self.parameters.items()}
@@ -125,7 +126,7 @@ class Inventory:
                     # A list keeps a teacher out of the model's parameters, and of its state dict.
                     if isinstance(owner, nn.Module):
                         self._unregistered.append((where, held))
-                elif _is_plain_object(held) or (is_optimizer(held) and is_optimizer(owner)):
+                elif _is_plain_object(held) or is_optimizer(held):
                     self._add_owner(where, held, hops - 1)
 
 
@@ -144,9 +145,9 @@ def _is_plain_object(value: Any) -> bool:
     kind = type(value)
     if kind.__module__ == "builtins" or isinstance(value, nn.Module | Tensor | type):
         return False
-    if isinstance(value, SimpleNamespace | Metric):
+    if isinstance(value, SimpleNamespace | Namespace | Metric):
         return True
-    if hasattr(kind, "__len__") or hasattr(kind, "__iter__") or hasattr(kind, "on_fit_start"):
+    if any(hasattr(kind, name) for name in ("__getitem__", "__iter__", "on_fit_start")):
         return False
     return not kind.__module__.startswith("onward.") and (
         dataclasses.is_dataclass(kind) or is_users(kind)
@@ -179,14 +180,17 @@ def _holdings(node: Any) -> list[tuple[str, Any]]:
     if isinstance(node, FunctionType):
         return variables_of(node)
     if isinstance(node, MethodType):
-        return [("", node.__self__)]
+        return [("", node.__self__), *_holdings(node.__func__)]
     if isinstance(node, partial):
         return [("", node.func), *_holdings(node.args), *node.keywords.items()]
-    return [*getattr(node, "__dict__", {}).items()] if _is_plain_object(node) else _items(node)
+    if _is_plain_object(node):
+        call = inspect.getattr_static(node, "__call__", None)
+        return [*getattr(node, "__dict__", {}).items(), *_holdings(call)]
+    return _items(node)
 
 
 def _items(node: Any) -> list[tuple[str, Any]]:
-    if type(node) not in (list, tuple, dict) or len(node) > _MAX_ITEMS:
+    if not isinstance(node, list | tuple | dict) or len(node) > _MAX_ITEMS:
         return []
     items = node.items() if isinstance(node, dict) else enumerate(node)
     holders = ((key, item) for key, item in items if not isinstance(item, int | float | str | None))
@@ -196,10 +200,16 @@ def _items(node: Any) -> list[tuple[str, Any]]:
 def variables_of(function: FunctionType) -> list[tuple[str, Any]]:
     """The outer variables and the defaults that a function reads, but for a library's globals."""
     code, everything = function.__code__, function.__globals__ if is_users(function) else {}
-    variables = {name: everything[name] for name in code.co_names if name in everything}
+    variables = {name: everything[name] for name in _names_in(code) if name in everything}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It hasn't been assigned yet.
             variables[name] = cell.cell_contents
     optional = code.co_varnames[: code.co_argcount][::-1]
     variables |= dict(zip(optional, (function.__defaults__ or ())[::-1], strict=False))
     return [*variables.items(), *(function.__kwdefaults__ or {}).items()]
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """Also those in its comprehensions and inner functions."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return [*code.co_names, *(name for constant in inner for name in _names_in(constant))]

@@ -13,9 +13,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from onward.checkpoint.reader import Checkpoint
 from onward.errors import CheckpointError, some
-from onward.state.attributes import Opaque
 from onward.state.inventory import Inventory, is_optimizer, section
-from onward.state.portable import Portable
+from onward.state.portable import Portable, Unknown
 from onward.torchutil.optimizers import by_name, parameters_of
 from onward.torchutil.tree import leaves
 
@@ -112,7 +111,7 @@ def restore(inventory: Inventory, optimizer: Any, checkpoint: Checkpoint, name: 
     saved = checkpoint.read(name, like={"state": dict(enumerate(parameters_of(optimizer)))})
     try:
         saved = Portable(inventory).unpack(saved)
-    except Opaque as error:
+    except Unknown as error:
         raise CheckpointError(
             f"The {name} in {checkpoint.path} refers to {error}, which this job doesn't have. "
             "Resume with the code and the version of the optimizer that saved it."

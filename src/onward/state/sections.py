@@ -60,7 +60,7 @@ def capture(
     shared["record"] = state.record.state_dict()
     shared["optimizers"] = optimizer_state.describe(inventory)
     for name, optimizer in by_name(state.optimizer).items():
-        packed = Portable(inventory).pack(optimizer.state_dict(), objects=True)
+        packed = Portable(inventory).pack(optimizer.state_dict(), by_value=True)
         shared[section("optimizer", name)] = packed
     for name, scheduler in by_name(state.scheduler).items():
         shared[section("scheduler", name)] = scheduler.state_dict()
@@ -73,7 +73,7 @@ def capture(
             shared[f"extras/{name}"] = bare_state(extra)
         else:
             own[f"extras/{name}"] = extra.state_dict()
-    own["found"] = found.state_dict(inventory)
+    own |= found.sections(inventory)
     return Contents(state.step, state.record.stats, shared, own, rank)
 
 
@@ -147,6 +147,8 @@ class Restore:
         state = inventory.state
         if state.average is not None:
             state.average.start()  # It covers the buffers that the model is built with.
+        if "late_parts" in self._sections:
+            found.expect(checkpoint.read("late_parts", rank=self._rank))
         # Now for the buffers' shapes, which state dicts need, and below for each rank's values.
         found.load_state_dict(inventory, self._found(), switches=switches)
         parts = {f"extras/{name}": extra for name, extra in state.extras.items()}
@@ -160,10 +162,9 @@ class Restore:
         for name, optimizer in by_name(state.optimizer).items():
             optimizer_state.restore(inventory, optimizer, checkpoint, section("optimizer", name))
         if lost := found.load_state_dict(inventory, saved := self._found(), switches=switches):
-            warn(
-                f"The run had added {some(lost)}, which the script doesn't build, so that state is "
-                "lost and the end may differ from an unbroken run's. Build it in a callback's "
-                "on_fit_start, where run.step is the resumed step, and it is restored."
+            warn_of_change(
+                f"The saved {some(lost)} refers to something that this job doesn't have, so it "
+                "stays as the script has built it."
             )
         state.step = checkpoint.manifest.step
         state.record.load_state_dict(checkpoint.read("record"))
@@ -216,7 +217,8 @@ class Restore:
         if absent := [name for name in now if name not in renamed]:
             warn_of_change(
                 f"{self._checkpoint.path} doesn't hold {some(absent)}, which an optimizer trains "
-                "outside the model. That starts afresh, and is saved from now on."
+                "outside the model. Unless a callback restores that, it starts afresh. It is "
+                "saved from now on."
             )
 
 
