@@ -3,7 +3,9 @@ the public way's bits."""
 
 import copy
 import importlib.util
+import multiprocessing
 import re
+import signal
 import sys
 from functools import partial
 from unittest import mock
@@ -15,12 +17,14 @@ import torch
 import torch.distributed as dist
 import toy
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from onward import TrainingConf, setup
-from onward.torchutil import private
+from onward.torchutil import modules, private
+from onward.weights import load_weights
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +57,16 @@ def test_no_other_module_names_a_private_part_of_torch():
     pattern = re.compile(r"\b(torch|dist|nn)(\.\w+)*\._[A-Za-z]")
     sources = (support.ROOT / "src").rglob("*.py")
     assert [path.name for path in sources if pattern.search(path.read_text())] == ["private.py"]
+
+
+@pytest.mark.parametrize(
+    ("wrap", "part"),
+    [(torch.compile, private.COMPILED_PART), (checkpoint_wrapper, private.CHECKPOINTED_PART)],
+)
+def test_the_wrappers_names_are_torchs_and_are_spelt_in_one_place(wrap, part):
+    assert [*dict(wrap(nn.PReLU()).named_children())] == [part]
+    sources = (support.ROOT / "src").rglob("*.py")
+    assert [path.name for path in sources if part in path.read_text()] == ["private.py"]
 
 
 def test_backward_goes_past_the_argument_checks(public):
@@ -125,6 +139,43 @@ def test_a_quantizer_is_known_to_size_its_own_buffers(public):
     modules = [nn.Linear(1, 1), torch.ao.quantization.PerChannelMinMaxObserver()]
     assert [*map(private.sizes_its_own_buffers, modules)] == [False, True]
     assert all(map(public.sizes_its_own_buffers, modules))
+
+
+@pytest.mark.parametrize(("hooked", "loads"), [(False, [300, 1]), (True, [1, 1])])
+def test_a_plain_module_with_many_keys_is_loaded_child_by_child(public, tmp_path, hooked, loads):
+    def build():
+        return nn.Sequential(*(nn.Linear(1, 1) for _ in range(300)))
+
+    torch.save(saved := build().state_dict(), tmp_path / "weights")
+    load, calls = nn.Module.load_state_dict, []
+    for module in (private, public):
+        model = build()
+        if hooked:
+            model.register_load_state_dict_post_hook(lambda *_: None)
+        with (
+            mock.patch.object(modules, "loads_plainly", module.loads_plainly),
+            mock.patch.object(nn.Module, "load_state_dict", autospec=True) as called,
+        ):
+            called.side_effect = load
+            load_weights(model, tmp_path / "weights")
+        calls.append(called.call_count)
+        support.assert_same_tensors(model.state_dict(), saved)
+    assert calls == loads
+
+
+def test_workers_are_ended_without_waiting_for_their_batches(public):
+    def first_batch(module):
+        others = {*multiprocessing.active_children()}
+        loading = [iter(torch.utils.data.DataLoader(torch.arange(99), 3, num_workers=2))]
+        workers, batch = {*multiprocessing.active_children()} - others, next(loading[0])
+        module.end_workers(loading, workers)
+        for worker in workers:
+            worker.join(10)
+        assert len(workers) == 2 and not loading and not any(w.is_alive() for w in workers)
+        return batch, [worker.exitcode == -signal.SIGKILL for worker in workers]
+
+    (batch, killed), (public_batch, public_killed) = map(first_batch, (private, public))
+    assert torch.equal(batch, public_batch) and all(killed) and not any(public_killed)
 
 
 def test_a_module_that_is_compiled_in_place_is_known():

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from onward.torchutil.private import loads_plainly
+from onward.torchutil.private import CHECKPOINTED_PART, COMPILED_PART, loads_plainly
 
 _MANY_KEYS = 512
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPED = (COMPILED_PART, CHECKPOINTED_PART)
 _REPLICA_WRAPPERS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 _CHANGED_BY_MODE = tuple(
     getattr(nn, name) for name in dir(nn) if re.search("Dropout|BatchNorm|InstanceNorm", name)
@@ -25,7 +25,7 @@ def without_replica_wrapper(model: nn.Module) -> nn.Module:
 
 def bare_name(model: nn.Module, name: str) -> str:
     """`name`, a key of the model's state dict, as it would be without wrappers."""
-    if "module" not in name and "_orig_mod" not in name:
+    if "module" not in name and COMPILED_PART not in name and CHECKPOINTED_PART not in name:
         return name
     kept = []
     owner: Any = model

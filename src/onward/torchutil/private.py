@@ -316,6 +316,12 @@ def watching_collectives(ignored: Collection[Any]) -> Iterator[Callable[[], bool
 
 # The rest has no public way, so it serves every torch. Where torch drops a name, nothing fails.
 
+COMPILED_PART = "_orig_mod"
+CHECKPOINTED_PART = "_checkpoint_wrapped_module"
+"""Where torch.compile and checkpoint_wrapper keep the module that they wrap, and so a part of its
+parameters' names. torch has no way to ask for the names without them. If it renames one, saved
+keys keep the new name, and fit only a model that is wrapped alike."""
+
 
 def is_compiled_in_place(module: nn.Module) -> bool:
     """Whether `module.compile()` was called. It only serves to make an error clearer."""
