@@ -27,6 +27,7 @@ from onward.errors import CheckpointError, InputError, some, warn
 from onward.files import replace_file
 from onward.state.record import Record
 from onward.torchutil.modules import bare_state, load_bare_state
+from onward.torchutil.private import CHECKPOINTED_PART, COMPILED_PART
 
 __all__ = ["Description", "describe", "export", "load_weights"]
 
@@ -137,12 +138,12 @@ def _read(path: Path, which: Which, like: Any) -> tuple[dict[str, Any], Training
                 "TrainState is given average=WeightAverage(model)."
             )
         averaged = which == "average" or (which == "best" and _best_is_averaged(checkpoint))
-        for section in ("eval_weights", "average") if averaged else ("eval_weights",):
-            scored = checkpoint.read(section, like=like, borrow=True) if section in saved else {}
-            for name, value in scored.items():
-                # Format 1 left the prefix of torch's checkpoint_wrapper in the average's names.
-                if (bare := name.replace("_checkpoint_wrapped_module.", "")) in weights:
-                    weights[bare] = value.to(weights[bare].dtype)
+        scored = {}
+        if "eval_weights" in saved:
+            scored |= checkpoint.read("eval_weights", like=like, borrow=True)
+        if averaged:
+            scored |= _read_average(checkpoint, like)
+        weights |= {k: value.to(weights[k].dtype) for k, value in scored.items() if k in weights}
         return weights, checkpoint.record
     if which != "newest":
         raise InputError(f"{path} is one set of weights. For the {which}, give the run folder.")
@@ -156,6 +157,25 @@ def _read(path: Path, which: Which, like: Any) -> tuple[dict[str, Any], Training
         weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         stats = _record_in(file.metadata() or {}) or _record_in(weights)
     return weights, stats or TrainingStats()
+
+
+def _read_average(checkpoint: Checkpoint, like: Mapping[str, Any]) -> dict[str, Any]:
+    """Under the model's names. It is saved under those of the module that it was given."""
+    if "average_names" in checkpoint.sections():
+        names = checkpoint.read("average_names")
+        own_like = {own: like[name] for name, own in names.items() if name in like}
+        means = checkpoint.read("average", like=own_like, borrow=True)
+        return {name: means[own] for name, own in names.items()}
+    means = checkpoint.read("average", like=like, borrow=True)
+    if checkpoint.manifest.format == 1:
+        means = {k.replace(f"{CHECKPOINTED_PART}.", ""): mean for k, mean in means.items()}
+        if unknown := sorted(means.keys() - checkpoint.model_layout().keys()):
+            raise CheckpointError(
+                f"The average in {checkpoint.path} has {some(unknown)}, which the model lacks, and "
+                "format 1 doesn't say which part of the model it covers. Restore that checkpoint "
+                "into the job's TrainState, call save_checkpoint(), and export the new one."
+            )
+    return dict(means)
 
 
 def _best_is_averaged(checkpoint: Checkpoint) -> bool:
@@ -187,6 +207,8 @@ def _read_torch_save(path: Path) -> tuple[dict[str, Any], TrainingStats]:
         raise CheckpointError(f'{path} holds neither a state dict nor a dict with "model".')
     # The file may come from a compiled or a DDP model.
     prefix = "module." if all(name.startswith("module.") for name in weights) else ""
-    weights = {k.removeprefix(prefix).replace("_orig_mod.", ""): v for k, v in weights.items()}
+    weights = {
+        k.removeprefix(prefix).replace(f"{COMPILED_PART}.", ""): v for k, v in weights.items()
+    }
     step = int(saved.get("step") or 0) if nested else 0
     return weights, _record_in(weights) or TrainingStats(iterations=step)

@@ -152,7 +152,7 @@ class Probe(Callback):
         for name, extra in state.extras.items():
             add("saved state", f"extras[{name!r}]", extra.state_dict())
         if state.average is not None:
-            add("saved state", "average", state.average.state_dict())
+            add("saved state", "average", state.average.thin_state_dict())
 
     def _own_callbacks(self) -> list[Any]:
         """Onward's save what matters, and the rest, such as timings, would be a false trail."""

@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 
 from onward.callbacks.run import Run
-from onward.errors import some, warn
+from onward.checkpoint.reader import Checkpoint
+from onward.errors import some, warn, warn_of_change
 from onward.fit.console import Console
 from onward.fit.run_log import RunLog
 from onward.state.progress import Progress
@@ -39,6 +40,19 @@ def announce_start(console: Console, run: Run, progress: Progress, resumed: Path
         say(f"Resuming at step {run.step} from {resumed}.")
     elif run.run_dir is not None:
         say(f"Starting a new run in {run.run_dir}.")
+
+
+def announce_upgrade(run: Run, progress: Progress, checkpoint: Checkpoint | None) -> None:
+    """What a run of an older format does differently from here on."""
+    average = run.state.average
+    if checkpoint is None or checkpoint.manifest.format > 1 or progress.is_idle:
+        return
+    if average is not None and average.validate and average.restarted_buffers:
+        warn_of_change(
+            f"{checkpoint.path} has format 1, whose weight average left out buffers. From here on "
+            f"it covers {some(average.restarted_buffers)}, so validation gives other scores than "
+            "it would have, and so may whatever follows them, such as the best step."
+        )
 
 
 def announce_end(console: Console, run: Run, progress: Progress, log: RunLog) -> None:

@@ -11,7 +11,7 @@ from onward.data.lookahead import Lookahead
 from onward.distributed.world import World
 from onward.errors import collecting_changes, warn
 from onward.fit import folder_start
-from onward.fit.announcements import announce_end, announce_start
+from onward.fit.announcements import announce_end, announce_start, announce_upgrade
 from onward.fit.attempt import AttemptTracker
 from onward.fit.checkpointer import Checkpointer, FolderCheckpointer
 from onward.fit.console import Console
@@ -103,6 +103,7 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
             feed=feed,
             identity=identity,
         )
+        announce_upgrade(run, progress, checkpoint)
     if resumed:
         inbox.logged.clear()  # What the start logs is in the log from the first time.
     fixed_keys.check()

@@ -31,6 +31,8 @@ class WeightAverage:
         self._buffers: dict[tuple[nn.Module, str], Tensor] = {}
         self._parameters: dict[int, tuple[Tensor, Tensor]] = {}
         self._frozen: list[Tensor] = []
+        self.restarted_buffers: list[str] = []
+        """The buffers that training had changed, and that the last loaded state didn't hold."""
 
     def start(self, *, again: bool = False) -> None:
         """Begin at the model's present weights, unless there is an average already."""
@@ -85,22 +87,34 @@ class WeightAverage:
                 local(live).copy_(before)
 
     def _named(self) -> dict[str, Tensor]:
-        model = self._model
-        named = (
-            *model.named_parameters(remove_duplicate=False),
-            *model.named_buffers(remove_duplicate=False),
-        )
-        return {bare_name(model, name): tensor for name, tensor in named}
+        return _named_tensors(self._model)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The averages under the bare model's names, but for buffers that equal theirs."""
+        """The averages under the bare model's names. A frozen parameter is its own."""
         self.start()
-        means = {
-            id(live): mean
-            for live, mean in self._pairs()
-            if id(live) in self._parameters or not _equal(live, mean)
-        }
+        means = {id(parameter): parameter.detach() for parameter in self._frozen}
+        means |= {id(live): mean for live, mean in self._pairs()}
         return {name: means[id(t)] for name, t in self._named().items() if id(t) in means}
+
+    def thin_state_dict(self) -> dict[str, Tensor]:
+        """For a checkpoint, which holds the model too: without what equals the model's own."""
+        state, named = self.state_dict(), self._named()
+        same = {*map(id, self._frozen)} | {
+            id(live)
+            for live, mean in self._pairs()
+            if id(live) not in self._parameters and _equal(live, mean)
+        }
+        return {name: mean for name, mean in state.items() if id(named.get(name)) not in same}
+
+    def names_in(self, model: nn.Module) -> dict[str, str]:
+        """From the names in `model` to those here, where a part of it may be all that is known."""
+        named = self._named()
+        own = {id(tensor): name for name, tensor in named.items()}
+        return {
+            name: name if named.get(name) is tensor else own[id(tensor)]
+            for name, tensor in _named_tensors(model).items()
+            if id(tensor) in own
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Call this once the model has its own state: what `state` lacks equals that."""
@@ -108,8 +122,22 @@ class WeightAverage:
         saved = {id(t): local(state[name]) for name, t in self._named().items() if name in state}
         # Format 1 holds the frozen parameters too.
         self._include([p for p in self._frozen if id(p) in saved and not _equal(p, saved[id(p)])])
+        moved = {
+            id(live)
+            for live, mean in self._pairs()
+            if id(live) not in saved and not _equal(local(live), local(mean))
+        }
+        self.restarted_buffers = [name for name, t in self._named().items() if id(t) in moved]
         for live, mean in self._pairs():
             local(mean).copy_(saved.get(id(live), local(live)))
+
+
+def _named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    named = (
+        *model.named_parameters(remove_duplicate=False),
+        *model.named_buffers(remove_duplicate=False),
+    )
+    return {bare_name(model, name): tensor for name, tensor in named}
 
 
 def _equal(live: Tensor, mean: Tensor) -> bool:

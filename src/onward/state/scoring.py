@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from onward.distributed.shards import local
+from onward.distributed.shards import is_sharded, local
 from onward.errors import warn
 from onward.state.inventory import State
 from onward.torchutil.modules import bare_name, evaluating, reshard
@@ -41,9 +41,11 @@ def eval_weights(state: State) -> dict[str, torch.Tensor]:
     named = [*state.model.named_parameters(remove_duplicate=False)]
     found: dict[str, torch.Tensor] = {}
     for optimizer in with_eval_mode(state):
-        with _in_eval_mode(optimizer, state):
+        with _in_eval_mode(optimizer, state) as trained:
             copies = {
-                id(p): p.detach().clone() for p in parameters_of(optimizer) if p.requires_grad
+                id(p): p.detach().clone()
+                for p, before in zip(parameters_of(optimizer), trained, strict=True)
+                if p.requires_grad or _is_moved(p, before, optimizer)
             }
         found |= {
             bare_name(state.model, name): copies[id(p)] for name, p in named if id(p) in copies
@@ -51,10 +53,17 @@ def eval_weights(state: State) -> dict[str, torch.Tensor]:
     return found
 
 
+def _is_moved(frozen: torch.Tensor, before: torch.Tensor, optimizer: Any) -> bool:
+    """Eval mode also moves a parameter that trained once, and is frozen now."""
+    if is_sharded(frozen):  # One rank can't tell for the others.
+        return bool(getattr(optimizer, "state", {}).get(frozen))
+    return not torch.equal(frozen, before)
+
+
 @contextmanager
-def _in_eval_mode(optimizer: Any, state: State) -> Iterator[None]:
-    """The way there and back rounds, so the parameters are put back from a copy. Otherwise the
-    number of validations and saves would change the run."""
+def _in_eval_mode(optimizer: Any, state: State) -> Iterator[list[torch.Tensor]]:
+    """The way there and back rounds, so the parameters are put back from a copy, which the block
+    gets. Otherwise the number of validations and saves would change the run."""
     kept = [(local(parameter), local(parameter).clone()) for parameter in parameters_of(optimizer)]
     flags, states = _flags(optimizer), getattr(optimizer, "state", {})
     entries = {key: copy.copy(entry) for key, entry in states.items() if isinstance(entry, dict)}
@@ -80,7 +89,7 @@ def _in_eval_mode(optimizer: Any, state: State) -> Iterator[None]:
                 "are scored and exported. Give it only parameters that get gradients."
             )
     try:
-        yield
+        yield [before for _, before in kept]
     finally:
         if switched:  # Otherwise the user had put it in eval mode, and there it stays.
             switch_back()

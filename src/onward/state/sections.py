@@ -65,7 +65,10 @@ def capture(
     for name, scheduler in by_name(state.scheduler).items():
         shared[section("scheduler", name)] = scheduler.state_dict()
     if state.average is not None:
-        shared["average"] = state.average.state_dict()
+        means = shared["average"] = state.average.thin_state_dict()
+        names = {k: own for k, own in state.average.names_in(state.model).items() if own in means}
+        if names.keys() != means.keys() or any(names[k] != k for k in names):
+            shared["average_names"] = names  # It was given another module, such as a part.
         shared["average_is_scored"] = state.average.validate
     for name, extra in state.extras.items():
         # A module is a replica, like the model. Anything else may differ from rank to rank.
@@ -170,9 +173,7 @@ class Restore:
         state.record.load_state_dict(checkpoint.read("record"))
         for name, part in parts.items():
             if name == "average":
-                part.load_state_dict(
-                    checkpoint.read(name, like=bare_state(state.model), borrow=True)
-                )
+                part.load_state_dict(checkpoint.read(name, like=part.state_dict(), borrow=True))
             elif not isinstance(part, nn.Module):
                 part.load_state_dict(checkpoint.read(name, rank=self._rank, like=part.state_dict()))
         if checkpoint.manifest.ranks != self._world.size:
