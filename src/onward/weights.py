@@ -138,7 +138,7 @@ def _read(path: Path, which: Which, like: Any) -> tuple[dict[str, Any], Training
                 "TrainState is given average=WeightAverage(model)."
             )
         averaged = which == "average" or (which == "best" and _best_is_averaged(checkpoint))
-        scored = {}
+        scored: dict[str, Any] = {}
         if "eval_weights" in saved:
             scored |= checkpoint.read("eval_weights", like=like, borrow=True)
         if averaged:
