@@ -10,6 +10,7 @@ import tracemalloc
 import pytest
 import support
 
+from onward import Callback
 from onward.errors import CheckpointError, OnwardWarning
 from onward.loggers import CSVLogger, TensorBoardLogger
 from onward.physics import Monitor
@@ -287,3 +288,33 @@ def test_a_giant_line_is_passed_over_in_bounded_memory(tmp_path, run_dir, train,
     finally:
         tracemalloc.stop()
     support.assert_same_run(run_dir, reference)
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_step_end"])
+@pytest.mark.parametrize("every", [7, 99])
+def test_cadences_that_a_callback_raised_are_no_damage(run_dir, train, kill, hook, every):
+    def rarely(self, run):
+        if hook == "on_fit_start" or run.step >= 3:
+            run.conf.summary_freq = run.conf.save_network_freq = every
+
+    options = {"callbacks": [type("Rarely", (Callback,), {hook: rarely})()], "save_network_freq": 1}
+    kill(run_dir, 12, **options)
+    train(run_dir, **options)
+    assert not (run_dir / "set-aside").exists()
+
+
+def test_what_came_after_the_last_sound_checkpoint_is_set_aside(run_dir, train, contents):
+    def options():
+        monitor = Monitor(lambda model: {"bias": model.bias[0]}, every=1)
+        return {"callbacks": [monitor], "loggers": [CSVLogger()]}
+
+    train(run_dir, at_end={"test/score": 0.5}, **options())
+    (support.checkpoint_path(run_dir) / "model.safetensors").write_bytes(b"x")
+    before = contents(run_dir)
+    with pytest.warns(OnwardWarning, match=f"damaged.*at step 8.*{ASIDE}") as warnings:
+        train(run_dir, max_steps=9, grad_clip_max_norm=1e-3, **options())
+    now, aside = contents(run_dir), contents(run_dir / ASIDE)
+    for name, data in before.items():
+        if not name.startswith(("checkpoints/", "logger-id", "trace.bin")):
+            assert data in (now.get(name), aside.get(name)), name
+    assert len(warnings) == 1

@@ -44,3 +44,12 @@ def test_its_old_lines_are_counted_from_then_on(old, fit):
     log.write_text(log.read_text().partition("\n")[2])
     with pytest.warns(OnwardWarning, match="had 6 lines before step 10, and 5 can be read"):
         fit(old)
+
+
+def test_a_summary_that_was_no_longer_due_is_not_missed(old, fit):
+    """As if a callback had raised the cadence that the config has."""
+    config, log = old / "config.yaml", old / "metrics.jsonl"
+    config.write_text(config.read_text().replace("summary_freq: 3", "summary_freq: 1"))
+    log.write_text("".join(log.read_text().splitlines(keepends=True)[:2]))
+    fit(old)
+    assert not (old / "set-aside").exists()

@@ -61,6 +61,13 @@ class AttemptTracker:
                 self._file.attempt.checkpoints.append(step)
                 self._write(self._file)
 
+    def note_other_save_cadence(self) -> None:
+        """Written at once, or the next start would miss the saves that were no longer due."""
+        if self._file is not None and not self._file.attempt.other_save_cadence:
+            with self._writing, suppress(OSError):
+                self._file.attempt.other_save_cadence = True
+                self._write(self._file)
+
     def write(self, outcome: str, detail: str = "") -> None:
         if self._file is not None:
             with self._writing, suppress(OSError):

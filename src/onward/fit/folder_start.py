@@ -75,8 +75,8 @@ def begin_attempt(
     log: RunLog,
     config: Mapping[str, Any],
     damaged: Mapping[Path, str],
+    checkpoint: Checkpoint | None,
     *,
-    resumed: bool,
     idle: bool,
 ) -> AttemptFile | None:
     """On rank 0, note this start, and make the folder match the step that the run starts from.
@@ -84,32 +84,36 @@ def begin_attempt(
     A start that finds the run over, and so is `idle`, doesn't count, and prunes nothing.
     """
     newest = max(folder.store.checkpoints(), default=None)
-    point = StartingPoint(run.step, newest, run.steps_per_epoch, log.lines, log.line, log.latest)
+    lines = None if checkpoint is not None and checkpoint.manifest.format == 1 else log.lines
+    point = StartingPoint(run.step, newest, run.steps_per_epoch, lines, log.line, log.latest)
     with reading_run(folder):
         history = History(folder, point)
     attempt = Attempt(run.step, run.step, run.max_steps, run.world_size, str(run.device))
     attempt.log_reached, attempt.lines_left = history.log_reached, history.lines_left
-    if not resumed:
+    if checkpoint is None:
         attempt.initial_weights = digest([local(p) for p in run.state.model.parameters()])
         _warn_about_other_weights(folder, attempt)
     last = history.last_attempt
     counts = not (idle and last and last.ended_the_run) or bool(history.doubts)
 
     # Whatever frees space comes before the first write, since the disk may be full.
-    for path, problem in damaged.items():
-        renamed = folder.store.set_aside(path)
-        warn(f"{problem} It is set aside as {renamed}. The run resumes at step {run.step}.")
+    renamed = {path: folder.store.set_aside(path) for path in damaged}
     folder.store.tidy()
-    if history.doubts:
-        aside = history.set_aside()
-        attempt.set_aside = aside.name
-        warn(
-            f"{' '.join(history.doubts)} The run goes on from step {run.step}, and what that would "
-            f"erase is kept in {aside.path}. If the rest of the run is elsewhere, stop the job and "
-            "put it back."
-        )
-    elif counts:
+    if counts and not history.doubts:
         folder.prune(run.conf.keep_checkpoints, log.best_steps())
+    if damaged or history.doubts:
+        aside = history.set_aside()
+        attempt.set_aside, kept = aside.name, f"what that would erase is kept in {aside.path}"
+        for path, problem in damaged.items():
+            warn(
+                f"{problem} It is set aside as {renamed[path]}. The run resumes at step "
+                f"{run.step}, and {kept}."
+            )
+        if history.doubts:
+            warn(
+                f"{' '.join(history.doubts)} The run goes on from step {run.step}, and {kept}. If "
+                "the rest of the run is elsewhere, stop the job and put it back."
+            )
 
     file = folder.add_attempt(attempt) if counts else None
     history.rewind()

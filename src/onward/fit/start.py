@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from onward.callbacks.dispatch import Hooks
 from onward.callbacks.run import Inbox, Run
+from onward.checkpoint.reader import Checkpoint
+from onward.conf import Cadence
 from onward.data.lookahead import Lookahead
 from onward.distributed.world import World
 from onward.errors import collecting_changes, warn
@@ -55,6 +58,7 @@ class Fit:
     interrupts: Interrupts
     trace: NoTrace
     fixed_keys: FixedKeys
+    configured_save_cadence: Cadence
 
 
 @contextmanager
@@ -92,6 +96,8 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
     evaluator = Evaluator(plan.losses(), batching, state, progress, hooks)
     log = RunLog(conf, plan.stop, *((folder, plan.loggers) if world.rank == 0 else (None, ())))
     resumed = checkpoint is not None
+    # As the script built them: a start from config.yaml must meet the same callbacks' changes.
+    config = {**plan.config, "training": asdict(conf), "stop_criterion": asdict(plan.stop)}
     with collecting_changes() as announced:
         run_state = bring_to_first_step(
             plan,
@@ -108,11 +114,12 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
         inbox.logged.clear()  # What the start logs is in the log from the first time.
     fixed_keys.check()
 
-    next_data = NextData(plan, feed, progress, hooks, progress.position if resumed else None)
+    position = progress.position if resumed else None
+    next_data = NextData(plan, feed, progress, hooks, position)
     stack.callback(next_data.steps.close)
     attempt, exempt = AttemptTracker(state, None), frozenset[str]()
     if folder is not None:
-        attempt, exempt = _take_over(folder, plan, run_state, damaged, resumed=resumed)
+        attempt, exempt = _take_over(folder, config, run_state, damaged, checkpoint)
     trace = start_checks(run_state, checkpoint, announced, next_data, attempt, console.say)
     checkpointer = Checkpointer()
     if folder is not None:
@@ -141,22 +148,26 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
         interrupts=interrupts,
         trace=trace,
         fixed_keys=fixed_keys,
+        configured_save_cadence=config["training"]["save_network_freq"],
     )
 
 
 def _take_over(
-    folder: RunFolder, plan: Plan, run_state: RunState, damaged: dict[Path, str], *, resumed: bool
+    folder: RunFolder,
+    config: dict[str, Any],
+    run_state: RunState,
+    damaged: dict[Path, str],
+    checkpoint: Checkpoint | None,
 ) -> tuple[AttemptTracker, frozenset[str]]:
     """The first change to the folder, once the state has proved that it can be saved."""
     run, trial = run_state.run, run_state.capture(trial=True)
-    config = {**plan.config, "training": asdict(plan.conf), "stop_criterion": asdict(plan.stop)}
     file: AttemptFile | None = None
 
     def prepare() -> None:
         nonlocal file
         idle = run_state.progress.is_idle
         file = folder_start.begin_attempt(
-            folder, run, run_state.log, config, damaged, resumed=resumed, idle=idle
+            folder, run, run_state.log, config, damaged, checkpoint, idle=idle
         )
 
     run_state.world.on_first(prepare)

@@ -45,6 +45,8 @@ class Attempt:
     what it would have erased."""
     lines_left: int | None = None
     """If the log didn't lead up to the checkpoint, how many lines it had before that."""
+    other_save_cadence: bool = False
+    """Whether a callback changed `save_network_freq`, so that the config doesn't tell it."""
 
     @property
     def ended_the_run(self) -> bool:

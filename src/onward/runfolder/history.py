@@ -29,8 +29,8 @@ class StartingPoint:
     newest_checkpoint: int | None
     """Later than `step` if that one is damaged."""
     steps_per_epoch: int | None
-    lines: int
-    """How many lines come before the step's own. Format 1 doesn't say, and gives 0."""
+    lines: int | None
+    """How many lines come before the step's own. Format 1 doesn't say."""
     line: Mapping[str, float]
     latest: Mapping[str, float]
 
@@ -67,7 +67,7 @@ class History:
         folder, aside = self._folder, SetAside(self._folder.path)
         aside.copy(folder.config)
         aside.copy(folder.log)
-        if self._lost_steps:
+        if self._lost_steps or (self._point.newest_checkpoint or 0) > self._point.step:
             for path in results_of_no_step(folder.results):
                 aside.copy(path)
         for path in self._later_results:
@@ -98,7 +98,7 @@ class History:
             ended = f"{found}, but its last job ended at step {last.step}."
             return ended if reached > last.step + 1 else None
         # One save may have been under way at a kill, but the one after it waits for that.
-        every = self._cadence("save_network_freq")
+        every = self._save_cadence()
         if every and reached > (newest // every + 2) * every:
             return f"{found}, but the checkpoints that were due on the way there are gone."
         return None
@@ -107,12 +107,12 @@ class History:
         point, cut, log = self._point, self._cut, self._folder.log
         if point.newest_checkpoint is None:
             return None
-        if self.lines < point.lines:
+        if point.lines is not None and self.lines < point.lines:
             return (
                 f"{log} had {point.lines} lines before step {point.step}, and {self.lines} can be "
                 "read now: it was deleted, shortened or reformatted."
             )
-        if not point.lines and self._lacks_a_summary():
+        if point.lines is None and self._lacks_a_summary():
             return f"{log} doesn't lead up to step {point.step}: it was deleted or changed."
         logged = (cut.own if _LOSS in point.line else cut.last) or {}
         if logged.get(_LOSS) not in (None, point.latest.get(_LOSS)):
@@ -125,9 +125,28 @@ class History:
         point, last = self._point, self.last_attempt
         if not self.lines and point.latest.keys() - point.line.keys():
             return True
+        # A callback may have changed the cadence, so better signs come first.
+        if self._cut.own is not None or _LOSS not in point.latest:
+            return False
+        if _LOSS not in point.line:  # Then the checkpoint knows the last summary before its step.
+            entries = self._folder.log_file.backwards()
+            lines = (e.content for e in entries if e.step is not None and e.step < point.step)
+            last_loss = next((line[_LOSS] for line in lines if _LOSS in line), "none")
+            return last_loss not in (None, point.latest[_LOSS])
         every = self._cadence("summary_freq")
         due = (point.step - 1) // every * every if every else 0
         return due > max(self._cut.last_step, last.first_step if last else 0)
+
+    def _save_cadence(self) -> int | None:
+        """None if the last attempt didn't keep to its config's."""
+        every, last = self._cadence("save_network_freq"), self.last_attempt
+        if not every or last is None:
+            return every
+        # An attempt of format 1 doesn't say so, but it may have been seen to go past its saves.
+        saves = [last.first_step, *last.checkpoints]
+        gaps = zip(saves, [*last.checkpoints, last.step], strict=True)
+        passed = any(end > (start // every + 2) * every for start, end in gaps)
+        return None if last.other_save_cadence or passed else every
 
     def _cadence(self, key: str) -> int | None:
         """In steps, as the last attempt had it."""
