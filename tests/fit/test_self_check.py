@@ -5,6 +5,7 @@ import itertools
 import re
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,10 +13,10 @@ import ranks
 import support
 import torch
 import toy
-from interruptions import INTERRUPTIONS, interrupt, job, squared_error
+from interruptions import INTERRUPTIONS, assert_resumes_exactly, interrupt, job, squared_error
 from torch import nn
 
-from onward import Callback, Data, TrainingConf, TrainState, setup
+from onward import Callback, Data, Run, TrainingConf, TrainState, setup
 from onward.errors import DivergenceWarning, OnwardWarning
 from onward.physics import Constraint, Problem
 from onward.status import read_status
@@ -283,3 +284,90 @@ def test_the_trace_is_on_disk_within_a_second_of_a_step(tmp_path, monkeypatch):
         torch.ones(1), max_steps=310, options={"run_dir": tmp_path, "callbacks": callbacks}
     ).fit()
     assert sizes[1:] == [302 * 32, 303 * 32]
+
+
+class Scaled(Examples):
+    level = 0
+
+    def __init__(self, x):
+        super().__init__(x)
+        self.options, self.inner = {"level": 0}, SimpleNamespace(level=0)
+
+    def __getitem__(self, index):
+        return self.x[index] * (1 + self.level + self.options["level"] + self.inner.level)
+
+
+SETTERS = {
+    "an attribute": lambda data, level: setattr(data, "level", level),
+    "an item": lambda data, level: data.options.update(level=level),
+    "a namespace": lambda data, level: setattr(data.inner, "level", level),
+}
+
+
+def with_a_curriculum(level_at, hooks=("on_batch_start",), setter="an attribute", shift=0):
+    data = Scaled(torch.randn(30, 4) + shift)
+
+    def hook(self, run):
+        if (level := level_at(run.step)) is not None:
+            SETTERS[setter](data, level)
+
+    curriculum = type("Curriculum", (Callback,), dict.fromkeys(hooks, hook))()
+    return {"data": torch.utils.data.Subset(data, range(30)), "callbacks": [curriculum]}
+
+
+@pytest.mark.parametrize("setter", SETTERS)
+@pytest.mark.parametrize(
+    ("level_at", "hooks"),
+    [
+        (lambda step: 1 - step % 2, ["on_batch_start"]),
+        (lambda step: step, ["on_fit_start", "on_batch_start"]),
+        (lambda step: step % 2, ["on_fit_start", "on_batch_start"]),
+    ],
+)
+def test_a_callback_may_set_the_value_that_the_dataset_has(tmp_path, level_at, hooks, setter):
+    assert_resumes_exactly(tmp_path, partial(with_a_curriculum, level_at, hooks, setter))
+    assert "__setattr__" not in vars(Scaled)
+
+
+@pytest.mark.parametrize(
+    ("level_at", "hooks", "shift"),
+    [
+        (lambda step: 0, ["on_batch_start"], 1e-3),
+        (lambda step: step // 5, ["on_fit_start", "on_batch_start"], 1e-3),
+        (lambda step: 1 if step == 3 else None, ["on_batch_start"], 0),  # It is lost.
+    ],
+)
+def test_a_curriculum_hides_no_other_change(tmp_path, level_at, hooks, shift):
+    interrupt(tmp_path, partial(with_a_curriculum, level_at, hooks), "signal in a step")
+    with one_warning("at step 8 .*data has changed"):
+        job(tmp_path, partial(with_a_curriculum, level_at, hooks, shift=shift)).fit()
+
+
+def test_the_order_of_a_batchs_keys_is_no_change_but_their_values_are(tmp_path):
+    def build(**factors):
+        data = [{key: x * factors[key] for key in factors} for x in torch.randn(30, 4)]
+        return {"data": data, "validation": None, "loss_fn": lambda m, b: squared_error(m, b["a"])}
+
+    job(tmp_path, partial(build, a=1, b=2), max_steps=2).fit()
+    job(tmp_path, partial(build, b=2, a=1), max_steps=4).fit()
+    with one_warning("data has changed"):
+        job(tmp_path, partial(build, a=2, b=1)).fit()
+
+
+@pytest.mark.parametrize(
+    "end", [{"max_steps": 3}, {"options": {"callbacks": [toy.At(3, Run.stop)]}}]
+)
+def test_a_folder_makes_a_finished_fit_read_no_more_of_a_stream_without_state(tmp_path, end):
+    def left_after(run_dir):
+        source = iter(torch.arange(99.0))
+
+        class Shared(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return (example for example in source)
+
+        options = {"run_dir": run_dir, **end.get("options", {})}
+        toy.dial(Shared(), batch_size=2, **end | {"options": options}).fit()
+        return next(source).item()
+
+    # One step beyond the last tells whether that ends the epoch.
+    assert left_after(tmp_path) == left_after(None) == 8

@@ -17,6 +17,8 @@ from onward.torchutil import rng
 
 
 class IndexedFeed:
+    can_go_back = True
+
     def __init__(self, data: Data, batching: Batching) -> None:
         self._data, self._batching = data, batching
         self._shuffle = batching.training if data.shuffle is None else data.shuffle

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 from onward.data.batching import Microbatch, StepData
 from onward.data.feed import Steps, raise_later
+
+Load = Callable[[], list[Microbatch]]
 
 
 class Lookahead:
@@ -29,7 +30,7 @@ class Lookahead:
             self._next = error
         if not isinstance(data := self._next, StepData):
             return []
-        load: Callable[[], list[Microbatch]]
+        load: Load
         try:
             microbatches = data.load()
             load = partial(list, microbatches)
@@ -39,16 +40,10 @@ class Lookahead:
             data.load = load
         return microbatches
 
-    def watch_next(self, watch: Callable[[list[Microbatch]], Any]) -> None:
-        """Call `watch` with what the step that was peeked at loads in its turn."""
+    def wrap_next(self, wrapper: Callable[[Load], list[Microbatch]]) -> None:
+        """Have the step that was peeked at call `wrapper(load)` in its turn, instead of `load`."""
         if isinstance(data := self._next, StepData):
-            load = data.load
-
-            def watched() -> list[Microbatch]:
-                watch(microbatches := load())
-                return microbatches
-
-            data.load = watched
+            data.load = partial(wrapper, data.load)
 
     def close(self) -> None:
         self._next = None

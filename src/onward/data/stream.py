@@ -32,6 +32,8 @@ class StreamFeed:
         self._one_shot = (
             batching.training and isinstance(self._stream, Iterator) and not self._state.complete
         )
+        self.can_go_back = self._state.exists and not isinstance(self._stream, Iterator)
+        """Whether examples that are read and not used can be had again."""
         self._iterator: Iterator[Any] | None = None
         self._restored = self._has_read = False
         self._read_before: dict[tuple[int, int], list[Any]] = {}

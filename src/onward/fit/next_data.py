@@ -2,7 +2,8 @@
 that its data has changed."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ import torch
 from onward.callbacks.dispatch import Hooks
 from onward.data.batching import Microbatch
 from onward.data.feed import Feed, steps_on
-from onward.data.lookahead import Lookahead
+from onward.data.lookahead import Load, Lookahead
+from onward.data.settings import DataSettings
 from onward.distributed import World
 from onward.fit.plan import Plan
 from onward.state.progress import Progress
@@ -20,14 +22,23 @@ from onward.torchutil.tree import digest, leaves
 _SUMMED_ELEMENTS = 4096
 
 Fingerprint = dict[str, Any] | None
-"""Of a rank's first microbatch: its "place" in the step, its "bits" and a "sum"."""
+"""Of a rank's first microbatch: its "place" in the step, its "bits" and a "sum". Also the
+"settings" of the dataset that the run has changed, if any."""
 
 
 class NextData:
     def __init__(
-        self, plan: Plan, feed: Feed, progress: Progress, hooks: Hooks, position: Any
+        self,
+        plan: Plan,
+        feed: Feed,
+        progress: Progress,
+        hooks: Hooks,
+        position: Any,
+        settings: DataSettings | None,
     ) -> None:
-        self._progress, self._data = progress, plan.data
+        """`settings` are needed where a callback of the user's has `on_batch_start`."""
+        self._progress, self._data, self._can_go_back = progress, plan.data, feed.can_go_back
+        self._settings, self._watching = settings, ExitStack()
         by_workers = bool(plan.conf.num_workers) and not (
             plan.data.is_stream or feed.gives_host_tensors
         )
@@ -36,7 +47,7 @@ class NextData:
         last = progress.max_steps
         # A finished run may be given more steps. But workers would ask an order that has just as
         # many epochs as the run for one more, and its error would end the run early.
-        if last is not None and plan.run_dir is not None:
+        if last is not None and plan.run_dir is not None and feed.can_go_back:
             ends_order = plan.data.order is not None and last % (progress.steps_per_epoch or 1) == 0
             last += not (ends_order and by_workers)
         self.steps = Lookahead(steps_on(plan.device, feed, plan.state.step, last, position))
@@ -46,11 +57,13 @@ class NextData:
         return not self._read_ahead and (self._hook_first or self._progress.tasks_done is not None)
 
     def fingerprint(self) -> Fingerprint:
-        # The script may go on reading an iterator, and a stream's new epoch may take long to open.
-        in_the_way = self._progress.ends_epoch or isinstance(self._data.dataset, Iterator)
+        # The script may go on reading a stream's source, and a new epoch may take long to open.
+        in_the_way = self._progress.ends_epoch or not self._can_go_back
         if self._progress.reason is not None and self._data.is_stream and in_the_way:
             return None
-        return _fingerprint(self.steps.peek(keep=not self._may_yet_change()))
+        changes = self._settings.changes() if self._settings and self._may_yet_change() else {}
+        found = _fingerprint(self.steps.peek(keep=not self._may_yet_change()))
+        return found | {"settings": changes} if found and changes else found
 
     def check(
         self, saved: Fingerprint, world: World, *, exactly: bool, on_change: Callable[[], None]
@@ -59,17 +72,30 @@ class NextData:
         if not world.any(saved is not None):
             return
         now = self.fingerprint()
+        if not world.any(differs := _differ(saved, now, exactly)):
+            return
+        if not self._may_yet_change():
+            on_change()
+            return
+        assigned = set[str]()
+        if self._settings is not None:
+            noticing = self._settings.noticing_assignments((saved or {}).get("settings", {}))
+            assigned = self._watching.enter_context(noticing)
 
-        def look_again(microbatches: list[Microbatch]) -> None:
-            # If a callback has changed the data since, it may have been different at the save too.
-            if world.any(differs and _fingerprint(microbatches) == now):
+        def look_again(load: Load) -> list[Microbatch]:
+            self._watching.close()
+            microbatches = load()
+            # If a callback has set the data since, it may have been different at the save too.
+            was_set = assigned or _differ(now, _fingerprint(microbatches), exactly=True)
+            if world.any(differs and not was_set):
                 on_change()
+            return microbatches
 
-        if world.any(differs := _differ(saved, now, exactly)):
-            if self._may_yet_change():
-                self.steps.watch_next(look_again)
-            else:
-                on_change()
+        self.steps.wrap_next(look_again)
+
+    def close(self) -> None:
+        self._watching.close()
+        self.steps.close()
 
 
 def _fingerprint(microbatches: list[Microbatch]) -> Fingerprint:
@@ -77,11 +103,13 @@ def _fingerprint(microbatches: list[Microbatch]) -> Fingerprint:
         return None
     first = microbatches[0]
     # An object that moves itself to a device, such as a graph, holds its tensors as attributes.
-    parts = [
-        leaf
-        for _, node in leaves(first.batch)
-        for _, leaf in leaves(vars(node) if _is_graph(node) else node)
+    named = [
+        pair
+        for path, node in leaves(first.batch)
+        for pair in leaves(vars(node) if _is_graph(node) else node, path)
     ]
+    # Keys that come from a set have another order in each process.
+    parts = [leaf for _, leaf in sorted(named, key=lambda pair: pair[0])]
     # Beside numbers, strings are labels, such as paths that differ from machine to machine.
     parts = [part for part in parts if not isinstance(part, str | None)] or parts
     total = sum(_sum(leaf) * (1 + index / len(parts)) for index, leaf in enumerate(parts))

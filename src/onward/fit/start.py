@@ -11,6 +11,7 @@ from onward.callbacks.run import Inbox, Run
 from onward.checkpoint.reader import Checkpoint
 from onward.conf import Cadence
 from onward.data.lookahead import Lookahead
+from onward.data.settings import DataSettings
 from onward.distributed.world import World
 from onward.errors import collecting_changes, warn
 from onward.fit import folder_start
@@ -98,6 +99,7 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
     resumed = checkpoint is not None
     # As the script built them: a start from config.yaml must meet the same callbacks' changes.
     config = {**plan.config, "training": asdict(conf), "stop_criterion": asdict(plan.stop)}
+    settings = DataSettings(plan.data) if folder and hooks.has_users("on_batch_start") else None
     with collecting_changes() as announced:
         run_state = bring_to_first_step(
             plan,
@@ -115,8 +117,8 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
     fixed_keys.check()
 
     position = progress.position if resumed else None
-    next_data = NextData(plan, feed, progress, hooks, position)
-    stack.callback(next_data.steps.close)
+    next_data = NextData(plan, feed, progress, hooks, position, settings)
+    stack.callback(next_data.close)
     attempt, exempt = AttemptTracker(state, None), frozenset[str]()
     if folder is not None:
         attempt, exempt = _take_over(folder, config, run_state, damaged, checkpoint)
