@@ -49,6 +49,7 @@ class Plan:
     def inventory(self) -> Inventory:
         inventory = Inventory(self.state, self.loss_fns)
         inventory.owners["config/training"] = self.conf  # A callback may change a cadence.
+        inventory.owners["config/stop_criterion"] = self.stop
         return inventory
 
     def loss(self, name: str, function: LossFn) -> Loss:

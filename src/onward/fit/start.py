@@ -90,8 +90,8 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
         checkpoint, damaged = folder_start.lock_and_find(folder, stack, world, plan.device)
     feed, identity = folder_start.open_data(plan, checkpoint)
 
-    progress = Progress(state, conf.max_steps, conf.max_epochs, feed.steps_per_epoch)
-    inbox, fixed_keys = Inbox(), FixedKeys(conf)
+    progress = Progress(state, conf.max_steps, conf, feed.steps_per_epoch)
+    inbox, fixed_keys = Inbox(), FixedKeys(conf, is_stream=plan.data.is_stream)
     run = Run(state, conf, plan.device, world, plan.run_dir, progress, inbox)
     hooks, console = Hooks(plan.callbacks, run, inbox), Console(run, progress, interrupts)
     evaluator = Evaluator(plan.losses(), batching, state, progress, hooks)
@@ -114,7 +114,7 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
         announce_upgrade(run, progress, checkpoint)
     if resumed:
         inbox.logged.clear()  # What the start logs is in the log from the first time.
-    fixed_keys.check()
+    fixed_keys.note_start()
 
     position = progress.position if resumed else None
     next_data = NextData(plan, feed, progress, hooks, position, settings)

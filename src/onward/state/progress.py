@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from onward.conf import Cadence, StopCriterionConf
+from onward.conf import Cadence, StopCriterionConf, TrainingConf
 from onward.data.batching import StepData
 from onward.metrics.scalars import Means, Scalar
 from onward.state.train_state import TrainState
@@ -34,13 +34,15 @@ class Progress:
         self,
         state: TrainState,
         max_steps: int,
-        max_epochs: int | None = None,
+        conf: TrainingConf | None = None,
         steps_per_epoch: int | None = None,
     ) -> None:
-        self._state, self._max_epochs, self.steps_per_epoch = state, max_epochs, steps_per_epoch
+        """`conf` is asked for `max_epochs` after each step: a callback may change a stream's."""
+        self._state, self._conf, self.steps_per_epoch = state, conf, steps_per_epoch
         self.max_steps: int | None = max_steps
-        if max_epochs is not None:
-            self.max_steps = steps_per_epoch and max_epochs * steps_per_epoch
+        if self._max_epochs is not None:
+            self.max_steps = steps_per_epoch and self._max_epochs * steps_per_epoch
+        self._resumed: tuple[Mapping[str, Any], StopCriterionConf] | None = None
         self.epoch, self.ends_epoch, self.updated = 0, False, False
         self.examples = 0
         self.weight: Scalar = 0
@@ -56,9 +58,26 @@ class Progress:
         during a validation is saved in that state."""
         self._clock = time.perf_counter()
 
+    @property
+    def _max_epochs(self) -> int | None:
+        return None if self._conf is None else self._conf.max_epochs
+
     def start(self, position: Any) -> None:
+        """Call this once the configs have what the callbacks had changed in them."""
         self.position = position
+        if self._resumed is None:
+            self._find_reason()
+        else:
+            self._find_saved_reason(*self._resumed)
+
+    def _find_saved_reason(self, saved: Mapping[str, Any], stop: StopCriterionConf) -> None:
+        # Changing the criterion is how one asks for more.
+        relaxed = saved["stopped_by"] == "stop_criterion" and saved["stop_conf"] != asdict(stop)
+        self.stopped_by = None if relaxed else saved["stopped_by"]
         self._find_reason()
+        # A limit that a callback lowered after the step counts from the next step on.
+        if self.max_steps is None and saved.get("goes_on_under", 0) == self._max_epochs:
+            self.reason = None
 
     def start_clock(self) -> None:
         self._clock = time.perf_counter()
@@ -131,6 +150,7 @@ class Progress:
             "stopped_by": self.stopped_by,
             "unfinished": self.tasks_done is not None,
             "done": self.tasks_done or [],
+            "goes_on_under": self._max_epochs if self.reason is None else 0,
         }
 
     @contextmanager
@@ -141,11 +161,8 @@ class Progress:
         state has its own again, as it must if its checkpoint is then refused."""
         self.epoch, self.ends_epoch = saved["epoch"], saved["ends_epoch"]
         self.tasks_done = saved["done"] if saved["unfinished"] else None
-        # Changing the criterion is how one asks for more.
-        relaxed = saved["stopped_by"] == "stop_criterion" and saved["stop_conf"] != asdict(stop)
-        self.stopped_by = None if relaxed else saved["stopped_by"]
-        own, self._state.step = self._state.step, step
-        self._find_reason()
+        own, self._state.step, self._resumed = self._state.step, step, (saved, stop)
+        self._find_saved_reason(saved, stop)
         try:
             yield
         finally:

@@ -49,11 +49,17 @@ class GradientCheck:
 
 
 class DeferredGradientCheck(GradientCheck):
-    """Never waits for the GPU. Every update is applied, and a bad one is found out later."""
+    """Never waits for the GPU. Every update is applied, and a bad one is found out later.
+
+    Only while bad steps are to be skipped, which a callback may change, does it read them at once.
+    """
 
     _first_nonfinite: Any = -1
 
     def __call__(self, step: int, found: list[Tensor], tally: Tally) -> None:
+        if self._conf.on_nonfinite == "skip":
+            super().__call__(step, found, tally)
+            return
         if isinstance(weight := tally.weight, Tensor):
             gradients.multiply(found, torch.where(weight > 0, tally.divisor / weight, 0.0))
         elif not _normalise(found, tally):

@@ -61,12 +61,12 @@ class Loss:
         self._deferred_on = deferred_on
         self.prefix = f"{name}/" if name else ""
         self._key = f"{self.prefix}loss"
-        self._autocast = (device.type, getattr(torch, conf.amp_dtype)) if conf.amp else None
+        self._conf = conf  # on_fit_start may yet choose the precision.
 
     def call(self, batch: Any) -> Any:
-        if self._autocast is None:
+        if not self._conf.amp:
             return self._function(self._model, batch)
-        with torch.autocast(*self._autocast):
+        with torch.autocast(self.device.type, getattr(torch, self._conf.amp_dtype)):
             return self._function(self._model, batch)
 
     def measure(self, batch: Any, examples: int, means: Means) -> Output:

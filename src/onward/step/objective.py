@@ -13,7 +13,7 @@ from onward.step.loss_scale import LossScale, Unscaled
 from onward.step.passes import Passes
 from onward.step.reduction import Reduction, reduction_for
 from onward.step.tally import Tally
-from onward.step.update import ClosureUpdate, UndoableClosureUpdate, Update
+from onward.step.update import UndoableClosureUpdate, Update
 from onward.torchutil.optimizers import needs_closure, parameters_of
 
 
@@ -54,18 +54,17 @@ def build_objective(
     device, parameters = loss.device, parameters_of(schedule.optimizer)
     reduction = reduction_for(parameters, world, device, exclusive=turns > 1)
     scale = LossScale(conf.amp_init_scale) if uses_float16(conf) else Unscaled()
-    update = Update
-    if closure := needs_closure(schedule.optimizer):
-        update = UndoableClosureUpdate if may_skip(conf) else ClosureUpdate
-    # Skipping a step and searching along a line both need the numbers at once.
-    deferred = loss.defers and not (may_skip(conf) or closure)
+    closure = needs_closure(schedule.optimizer)
+    update = UndoableClosureUpdate if closure else Update
+    # A loss scale and a search along a line both need the numbers at once.
+    deferred = loss.defers and not (uses_float16(conf) or closure)
     check = DeferredGradientCheck if deferred else GradientCheck
     on_host = not (loss.defers or any(map(is_sharded, parameters)))
     return Objective(
         loss,
-        Passes(loss, reduction, scale, conf.seed, turn),
+        Passes(loss, reduction, scale, conf, turn),
         reduction,
         check(conf, device, on_host=on_host),
         scale,
-        update(schedule, conf.seed, turn, device, world.size),
+        update(schedule, conf, turn, device, world.size),
     )

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from onward.conf import TrainingConf
 from onward.data.batching import Microbatch
 from onward.errors import InputError
 from onward.metrics.scalars import Scalar
@@ -21,10 +22,10 @@ class Passes:
     """Runs the user's loss eagerly. `turn` tells the random numbers of several losses apart."""
 
     def __init__(
-        self, loss: Loss, reduction: Reduction, scale: Unscaled, seed: int, turn: int
+        self, loss: Loss, reduction: Reduction, scale: Unscaled, conf: TrainingConf, turn: int
     ) -> None:
         self._loss, self._reduction, self._scale = loss, reduction, scale
-        self._seed, self._turn = seed, turn
+        self._conf, self._turn = conf, turn  # A callback may change the seed.
 
     def run(self, step: int, microbatches: list[Microbatch], examples: int) -> Tally:
         """Leave in `.grad` the weighted sum over all ranks, divided by the tally's `divisor`."""
@@ -36,7 +37,7 @@ class Passes:
         for microbatch in microbatches:
             if share is not None:
                 reduction.accumulate(share)
-            seed = rng.derive(self._seed, _FORWARD, step, microbatch.offset, self._turn)
+            seed = rng.derive(self._conf.seed, _FORWARD, step, microbatch.offset, self._turn)
             rng.seed_all(seed, loss.device)
             output = loss.measure(microbatch.batch, microbatch.size, tally.means)
             tally.add(microbatch, output)

@@ -31,7 +31,6 @@ class Stepper:
         self._state, self._objectives, self._conf = state, objectives, conf
         self._world, self._indices_of = world, indices_of
         self._buffers = Buffers(replicated_modules(state).values(), ignore=RECORD_KEYS)
-        self._may_skip = may_skip(conf)
         self._skipped_steps = 0
         self._rates: list[list[Any]] = [[] for _ in objectives]
 
@@ -43,7 +42,7 @@ class Stepper:
             self._rates[turn] = objective.update.rates()
             if len(self._objectives) > 1 and _is_frozen(objective):
                 continue
-            buffers = self._buffers.copies() if self._may_skip else []
+            buffers = self._buffers.copies() if may_skip(self._conf) else []
             tally = objective.optimize(state.step, microbatches, examples)
             if tally.verdict is Verdict.APPLY:
                 result.updated = True
@@ -72,11 +71,10 @@ class Stepper:
         return result
 
     def _skip(self, tally: Tally, buffers: list[Any]) -> None:
-        if tally.verdict is Verdict.NONFINITE and self._conf.on_nonfinite == "stop":
+        if tally.verdict is Verdict.NONFINITE and self._conf.on_nonfinite != "skip":
             raise self._nonfinite(self._state.step, tally)
-        self._buffers.put_back(
-            buffers
-        )  # The forward pass may have put NaN into running statistics.
+        # The forward pass may have put NaN into running statistics.
+        self._buffers.put_back(buffers)
 
     def _add_norm(self, objective: Objective, tally: Tally) -> None:
         shown = self._conf.monitor_grad_clip and self._conf.grad_clip_max_norm is not None
@@ -111,7 +109,7 @@ class Stepper:
             own = {f"lr_{group}" if group else "lr": float(r) for group, r in enumerate(rates)}
             own |= objective.scale.gauges()
             gauges |= {objective.loss.prefix + key: value for key, value in own.items()}
-            if self._may_skip:
+            if may_skip(self._conf) or self._skipped_steps:
                 gauges["skipped_steps"] = self._skipped_steps
         return gauges
 

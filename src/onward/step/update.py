@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from onward.conf import TrainingConf
 from onward.state.schedule import Schedule
 from onward.step.tally import Tally, Verdict
 from onward.torchutil import rng
@@ -20,10 +21,10 @@ class Update:
     """One evaluation, and one step of an ordinary optimizer."""
 
     def __init__(
-        self, schedule: Schedule, seed: int, turn: int, device: torch.device, ranks: int
+        self, schedule: Schedule, conf: TrainingConf, turn: int, device: torch.device, ranks: int
     ) -> None:
         self.schedule, self._optimizer = schedule, schedule.optimizer
-        self._seed, self._turn, self._device = seed, turn, device
+        self._conf, self._turn, self._device = conf, turn, device
         self._step_optimizer = step_of(self._optimizer)
         own_kind = not type(self._optimizer).__module__.startswith("torch.optim.")
         self._may_draw = own_kind or ranks > 1  # torch's draw nothing, but their hooks might
@@ -46,7 +47,8 @@ class Update:
 
     def _seed_optimizer(self, step: int) -> None:
         # An optimizer that draws noise must draw the same on every replica.
-        rng.seed_torch(rng.derive(self._seed, rng.Purpose.UPDATE, step, self._turn), self._device)
+        seed = rng.derive(self._conf.seed, rng.Purpose.UPDATE, step, self._turn)
+        rng.seed_torch(seed, self._device)
 
 
 class _Rejected(Exception):
@@ -79,9 +81,11 @@ class ClosureUpdate(Update):
 
 
 class UndoableClosureUpdate(ClosureUpdate):
-    """For a run that skips bad steps: a later evaluation may fail after the parameters moved."""
+    """While a run skips bad steps: a later evaluation may fail after the parameters moved."""
 
     def apply(self, step: int, evaluate: Evaluate) -> Tally:
+        if self._conf.on_nonfinite != "skip":  # A callback may change that.
+            return super().apply(step, evaluate)
         kept = [(parameter, parameter.detach().clone()) for parameter in self.parameters()]
         optimizer_state = copy.deepcopy(self._optimizer.state_dict())
         tally = super().apply(step, evaluate)
