@@ -226,8 +226,7 @@ def _finish_step(fit: Fit, agenda: Agenda) -> None:
     if leaving or vote.save_due or fit.checkpointer.requested or fit.log.best.step == step:
         fit.checkpointer.save()
         fit.interrupts.note_save()
-    if fit.run.conf.save_network_freq != fit.configured_save_cadence:
-        fit.attempt.note_other_save_cadence()
+    fit.attempt.note_save_cadence(fit.run.conf.save_network_freq)
     if goes_on and not unfinished:  # The last step's line stays open for on_fit_end.
         fit.log.write_line(step)
     if leaving:

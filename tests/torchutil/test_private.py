@@ -76,6 +76,7 @@ def test_backward_goes_past_the_argument_checks(public):
         return [parameter.grad for parameter in model.parameters()]
 
     assert both_ways(public, torch.autograd, "backward", gradients) == [0, 1]
+    assert both_ways(public, torch.autograd.graph.log, "getEffectiveLevel", gradients) == [0, 1]
 
 
 @pytest.mark.parametrize("scheduled", [False, True])

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from onward.conf import Cadence
 from onward.runfolder.attempts import AttemptFile
 from onward.state.train_state import TrainState
 
@@ -15,8 +16,11 @@ _HEARTBEAT_SECONDS = 2.0
 class AttemptTracker:
     """No result depends on it. Without a `file`, as on all ranks but 0, it writes nothing."""
 
-    def __init__(self, state: TrainState, file: AttemptFile | None) -> None:
-        self._state, self._file = state, file
+    def __init__(
+        self, state: TrainState, file: AttemptFile | None, save_cadence: Cadence = 0
+    ) -> None:
+        """`save_cadence` is the one in the run's `config.yaml`."""
+        self._state, self._file, self._save_cadence = state, file, save_cadence
         self._seconds = dict.fromkeys(("steps", "data", "validation", "saving"), 0.0)
         self._lap_started = self._next_heartbeat = time.perf_counter()
         self._writing = threading.Lock()  # A save in the background writes too.
@@ -61,9 +65,10 @@ class AttemptTracker:
                 self._file.attempt.checkpoints.append(step)
                 self._write(self._file)
 
-    def note_other_save_cadence(self) -> None:
-        """Written at once, or the next start would miss the saves that were no longer due."""
-        if self._file is not None and not self._file.attempt.other_save_cadence:
+    def note_save_cadence(self, cadence: Cadence) -> None:
+        """A change is written at once, or the next start would look for saves that weren't due."""
+        changed = cadence != self._save_cadence
+        if changed and self._file is not None and not self._file.attempt.other_save_cadence:
             with self._writing, suppress(OSError):
                 self._file.attempt.other_save_cadence = True
                 self._write(self._file)

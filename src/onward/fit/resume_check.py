@@ -1,6 +1,7 @@
 """Setting up the two checks of a resume: of the data that comes next, and of the redone steps."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ def start_checks(
     next_data: NextData,
     attempt: AttemptTracker,
     say: Callable[[str], None],
+    stack: ExitStack,
 ) -> NoTrace:
     """`announced` holds the warnings about what this resume does differently on purpose."""
     plan, run, world = run_state.plan, run_state.run, run_state.world
@@ -55,7 +57,7 @@ def start_checks(
         return "" if exact else "the device's kernels aren't deterministic"
 
     what_changed = "; ".join(moved) or "the job was changed"
-    file, conditions = TraceFile(plan.run_dir), [setting, differences]
+    file, conditions = TraceFile(plan.run_dir, stack), [setting, differences]
     return StepTrace(file, findings, run.device, run.step, conditions, what_changed, excuse)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from onward.callbacks.dispatch import Hooks
 from onward.callbacks.run import Inbox, Run
 from onward.checkpoint.reader import Checkpoint
-from onward.conf import Cadence
 from onward.data.lookahead import Lookahead
 from onward.data.settings import DataSettings
 from onward.distributed.world import World
@@ -59,7 +58,6 @@ class Fit:
     interrupts: Interrupts
     trace: NoTrace
     fixed_keys: FixedKeys
-    configured_save_cadence: Cadence
 
 
 @contextmanager
@@ -122,7 +120,7 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
     attempt, exempt = AttemptTracker(state, None), frozenset[str]()
     if folder is not None:
         attempt, exempt = _take_over(folder, config, run_state, damaged, checkpoint)
-    trace = start_checks(run_state, checkpoint, announced, next_data, attempt, console.say)
+    trace = start_checks(run_state, checkpoint, announced, next_data, attempt, console.say, stack)
     checkpointer = Checkpointer()
     if folder is not None:
         checkpointer = FolderCheckpointer(folder, run_state, next_data, trace, attempt, exempt)
@@ -150,7 +148,6 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
         interrupts=interrupts,
         trace=trace,
         fixed_keys=fixed_keys,
-        configured_save_cadence=config["training"]["save_network_freq"],
     )
 
 
@@ -173,7 +170,8 @@ def _take_over(
         )
 
     run_state.world.on_first(prepare)
-    return AttemptTracker(run.state, file), sections.nonfinite_buffers(run.state, trial)
+    attempt = AttemptTracker(run.state, file, config["training"]["save_network_freq"])
+    return attempt, sections.nonfinite_buffers(run.state, trial)
 
 
 def _end_abruptly(fit: Fit, error: BaseException) -> None:

@@ -1,13 +1,12 @@
 """RUN/trace.bin: what each step computed, for a resume to compare its redone steps with."""
 
+import os
 import struct
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import starmap
 from pathlib import Path
-from typing import NamedTuple
-
-from onward.runfolder.lock import Lock
+from typing import BinaryIO, NamedTuple
 
 _ROW = struct.Struct("<dddQ")
 _ROWS_A_READ = 4096
@@ -29,8 +28,13 @@ class TraceFile:
     No result depends on it, so it is never flushed to disk, and failing to write it is no error.
     """
 
-    def __init__(self, run_dir: Path) -> None:
-        self._path, self._lock = run_dir / "trace.bin", Lock(run_dir)
+    def __init__(self, run_dir: Path, stack: ExitStack) -> None:
+        """It stays open until `stack` closes, since opening it costs a fifth of a small step."""
+        self._path = run_dir / "trace.bin"
+        self._file: BinaryIO | None = None
+        with suppress(OSError):
+            self._path.touch()
+            self._file = stack.enter_context(self._path.open("r+b", buffering=0))
 
     def rows_after(self, step: int) -> Iterator[Row]:
         with suppress(OSError), self._path.open("rb") as file:
@@ -40,11 +44,12 @@ class TraceFile:
                 yield from map(Row._make, _ROW.iter_unpack(whole))
 
     def write_after(self, step: int, rows: Iterable[tuple[float, float, float, int]]) -> None:
-        with suppress(OSError), self._path.open("r+b", buffering=0) as file:
-            self._lock.check()
-            file.seek(step * _ROW.size)
-            file.write(b"".join(starmap(_ROW.pack, rows)))
+        if self._file is not None:
+            with suppress(OSError):
+                self._file.seek(step * _ROW.size)
+                self._file.write(b"".join(starmap(_ROW.pack, rows)))
 
     def end_at(self, step: int) -> None:
-        with suppress(OSError), self._path.open("ab") as file:
-            file.truncate(min(file.tell(), step * _ROW.size))
+        if self._file is not None:
+            with suppress(OSError):
+                self._file.truncate(min(self._file.seek(0, os.SEEK_END), step * _ROW.size))

@@ -110,8 +110,9 @@ class Progress:
             complete = self.epoch + self.ends_epoch >= (self._max_epochs or 0)
         else:
             complete = self._state.step >= self.max_steps
-        limit = "max_epochs" if self._max_epochs else "max_steps"
-        self.reason = self.stopped_by or (limit if complete else None)
+        self.reason = self.stopped_by
+        if complete and self.reason is None:
+            self.reason = "max_epochs" if self._max_epochs else "max_steps"
 
     @property
     def is_idle(self) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,12 +26,10 @@ class Update:
     ) -> None:
         self.schedule, self._optimizer = schedule, schedule.optimizer
         self._conf, self._turn, self._device = conf, turn, device
+        self.parameters = partial(parameters_of, self._optimizer)
         self._step_optimizer = step_of(self._optimizer)
         own_kind = not type(self._optimizer).__module__.startswith("torch.optim.")
         self._may_draw = own_kind or ranks > 1  # torch's draw nothing, but their hooks might
-
-    def parameters(self) -> list[torch.Tensor]:
-        return parameters_of(self._optimizer)
 
     def rates(self) -> list[Any]:
         # A scheduler changes a rate that is a tensor in place; adding 0 copies it.

@@ -6,6 +6,7 @@ tests/torchutil/test_private.py on it.
 """
 
 import inspect
+import logging
 import math
 import sys
 import threading
@@ -35,15 +36,17 @@ def _public_backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
 
 @_instead_of(_public_backward)
 def backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
-    """`loss.backward(inputs=inputs)`. Checking its arguments takes a fifteenth of a small model's
-    step, so a plain scalar goes straight to the engine, as it would in the end."""
+    """`loss.backward(inputs=inputs)`. The layers of Python above autograd's engine take a tenth of
+    a small model's step, so a plain scalar goes past them. The last of them serves debug logs and
+    a GPU's threads, and is kept for those."""
     if inputs is not None or torch.overrides.has_torch_function_unary(loss):
         loss.backward(inputs=inputs)
-    else:
-        seed = (torch.ones_like(loss),)
-        torch.autograd.graph._engine_run_backward(
-            (loss,), seed, False, False, (), allow_unreachable=True, accumulate_grad=True
-        )
+        return
+    run = torch.autograd.graph._engine_run_backward
+    if loss.is_cpu and not torch.autograd.graph.log.isEnabledFor(logging.DEBUG):
+        run = torch.autograd.Variable._execution_engine.run_backward
+    seed = (torch.ones_like(loss),)
+    run((loss,), seed, False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def _public_step_of(optimizer: Any) -> Callable[[], object]:
@@ -117,6 +120,7 @@ def finite_check() -> Callable[[Sequence[Tensor]], bool]:
     GradScaler, that takes about a tenth of the time of their norm."""
     found = torch.zeros(1, dtype=torch.float32, device="cpu")
     one = torch.ones(1, dtype=torch.float32, device="cpu")
+    flag = found.numpy().data  # Reading it here is quicker than item().
 
     def all_finite(tensors: Sequence[Tensor]) -> bool:
         # One fused call wins on small tensors. It also writes them, so a sum wins on large ones.
@@ -130,7 +134,7 @@ def finite_check() -> Callable[[Sequence[Tensor]], bool]:
             torch._amp_foreach_non_finite_check_and_unscale_(small, found, one)
         except RuntimeError:  # It takes dense real tensors on the CPU only.
             return _public_all_finite(small)
-        if found.item():
+        if flag[0]:
             found.zero_()
             return False
         return True
