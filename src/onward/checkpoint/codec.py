@@ -9,7 +9,7 @@ import math
 import re
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -36,6 +36,7 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 Node = Any
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -49,6 +50,14 @@ def dtype_named(name: str) -> torch.dtype:
 
 def encode(value: Any, path: str, put: Callable[[str, torch.Tensor], Node], depth: int = 0) -> Node:
     """The skeleton of `value`. `put(path, tensor)` stores a dense tensor and returns its node."""
+    kind = type(value)
+    if depth > MAX_DEPTH:
+        raise refusal(path, f"it is nested more than {MAX_DEPTH} deep")
+    # Training waits for this, so the usual kinds come first.
+    if _is_json(value):
+        return value
+    if kind is torch.Tensor and value.layout is torch.strided and not value.is_quantized:
+        return put(path, value) | _autograd_marks(value)
 
     def child(key: object, item: Any) -> Node:
         return encode(item, f"{path}/{_label(key)}", put, depth + 1)
@@ -59,11 +68,6 @@ def encode(value: Any, path: str, put: Callable[[str, torch.Tensor], Node], dept
     def pairs() -> list[Node]:
         return [[child(key, key), child(key, item)] for key, item in value.items()]
 
-    kind = type(value)
-    if depth > MAX_DEPTH:
-        raise refusal(path, f"it is nested more than {MAX_DEPTH} deep")
-    if _is_json(value):
-        return value
     if kind is list:
         return items()
     if kind is dict and all(type(key) is str and key != "$" and _is_json(key) for key in value):
@@ -112,6 +116,8 @@ def _printable(path: str) -> str:
 
 
 def _label(key: object) -> str:
+    if type(key) is str:
+        return key
     if isinstance(key, torch.Tensor):
         return "tensor"  # Printing one is slow, and waits for a GPU.
     try:
@@ -132,11 +138,9 @@ def _is_json(value: Any) -> bool:
 
 def _autograd_marks(tensor: torch.Tensor) -> dict[str, bool]:
     # A result that still hangs on a graph is saved as its value.
-    marks = {
-        "parameter": isinstance(tensor, torch.nn.Parameter),
-        "requires_grad": tensor.requires_grad and tensor.is_leaf,
-    }
-    return {mark: True for mark, holds in marks.items() if holds}
+    marks = {"requires_grad": True} if tensor.requires_grad and tensor.is_leaf else {}
+    is_parameter = type(tensor) is not torch.Tensor and isinstance(tensor, torch.nn.Parameter)
+    return marks | {"parameter": True} if is_parameter else marks
 
 
 def _marked(value: Any, node: Node) -> Any:

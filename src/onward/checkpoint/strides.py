@@ -5,6 +5,7 @@ other bits. Files hold the values densely, and the strides are in the skeleton.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -17,17 +18,18 @@ _SPARE_BYTES = 64 * 2**20
 
 def marks(tensor: torch.Tensor) -> dict[str, Any]:
     """What a tensor's node must say about its layout. For most tensors that is nothing."""
-    strides = [*tensor.stride()]
-    found: dict[str, Any] = {} if strides == _row_major(tensor.shape) else {"strides": strides}
+    strides = tensor.stride()
+    found: dict[str, Any] = {} if strides == _row_major(tensor.shape) else {"strides": [*strides]}
     return found | {"conj": True} if tensor.is_conj() else found
 
 
-def _row_major(shape: Sequence[int]) -> list[int]:
+@lru_cache(maxsize=1024)
+def _row_major(shape: torch.Size) -> tuple[int, ...]:
     strides, step = [], 1
     for size in reversed(shape):
         strides.append(step)
         step *= max(size, 1)
-    return strides[::-1]
+    return tuple(reversed(strides))
 
 
 class Allocator:

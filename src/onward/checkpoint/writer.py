@@ -85,7 +85,7 @@ class Snapshots:
         """Point `contents` at copies of its tensors. Call the result before reading them."""
         spare, self._buffers = self._buffers, {}
         copies: dict[object, torch.Tensor] = {}
-        gpus = set()
+        pairs = []
         for file, tensors in contents.files.items():
             for name, tensor in tensors.items():
                 layout = (tensor.shape, tensor.dtype)
@@ -106,11 +106,12 @@ class Snapshots:
                             device="cpu",
                             pin_memory=tensor.is_cuda,
                         )
-                    copies[tied] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
-                    self._buffers[file, name] = buffer
-                    if tensor.is_cuda:
-                        gpus.add(tensor.device)
+                    copies[tied] = self._buffers[file, name] = buffer
+                    pairs.append((buffer, tensor))
                 tensors[name] = copies[tied]
+        gpus = {tensor.device for _, tensor in pairs if tensor.is_cuda}
+        for buffer, tensor in pairs:  # Last, since each copy pushes Python out of the CPU's caches.
+            buffer.copy_(tensor, non_blocking=tensor.is_cuda)
         events = [torch.cuda.current_stream(gpu).record_event() for gpu in gpus]
 
         def wait() -> None:

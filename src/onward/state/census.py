@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
@@ -37,8 +38,16 @@ ABSENT = Look("absent", blank=True)
 
 def look_at(value: Any, *, persistent: bool | None = None) -> Look:
     """Of a buffer that a state dict holds, only a change of its layout counts."""
+    if type(value) in (bool, int, type(None)):
+        return _look_at_a_setting(value)
     text, objects = (str(layout_of(value)), []) if persistent else fingerprint(value)
     return Look(text, is_blank(value), dict(mutable_parts(value)), objects, persistent)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _look_at_a_setting(value: int | None) -> Look:
+    """Most attributes are the same few sizes and flags, and a save pauses training for them all."""
+    return Look(fingerprint(value)[0], is_blank(value))
 
 
 class Census:
@@ -84,13 +93,15 @@ def _states_left_out(inventory: Inventory) -> set[str]:
     """Where one optimizer wraps another, its state dict may have only one of their states."""
     left_out = set()
     for key, outer in by_name(inventory.state.optimizer).items():
-        states = {
-            name: tensors_in(vars(owner).get("state"))
+        inner = {
+            name: owner
             for name, owner in inventory.owners.items()
             if f"{name}.".startswith(f"optimizer/{key}.") and is_optimizer(owner)
         }
-        usual = len(states) == 1 and type(outer).state_dict is Optimizer.state_dict
-        if not usual and any(states.values()):
+        if len(inner) == 1 and type(outer).state_dict is Optimizer.state_dict:
+            continue
+        states = {name: tensors_in(vars(owner).get("state")) for name, owner in inner.items()}
+        if any(states.values()):
             saved = tensors_in(outer.state_dict())
             left_out |= {name for name, held in states.items() if held and not held & saved}
     return left_out

@@ -64,7 +64,8 @@ def modules_and_hooks(inventory: Inventory) -> Iterator[Part]:
             if name:
                 parent = re.sub(r"\.?[^./]*$", "", name)
                 yield Part(parent, name, label_of(module), computes=True)
-            for hook in (h for table in _HOOK_TABLES for h in vars(module).get(table, {}).values()):
+            tables = vars(module)
+            for hook in (h for table in _HOOK_TABLES for h in tables.get(table, {}).values()):
                 hook = hook.func if isinstance(hook, partial) else hook
                 if is_users(hook if inspect.isroutine(hook) else type(hook)):
                     yield Part(name, "", label_of(hook), computes=True)
