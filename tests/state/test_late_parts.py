@@ -121,3 +121,14 @@ def test_a_resume_that_takes_no_step_keeps_what_it_has_left_out(tmp_path):
         interrupt(tmp_path, build, "signal in a validation")
     with pytest.warns(OnwardWarning, match="the hook halve"):
         job(tmp_path, build).fit()
+
+
+def test_restoring_by_hand_does_not_miss_what_on_fit_start_makes(tmp_path):
+    class Attach(Callback):
+        def on_fit_start(self, run):
+            run.state.model.report = print
+
+    job(tmp_path, lambda: {"callbacks": [Attach()]}).fit()
+    state = job(None, dict).state
+    state.restore_checkpoint(tmp_path)
+    assert state.step == 12 and not hasattr(state.model, "report")

@@ -14,7 +14,8 @@ from onward.state.late_parts import is_blank, modules_and_hooks, parts_among
 from onward.state.portable import Portable
 from onward.torchutil.optimizers import by_name
 
-_IN_THE_STATE_DICT = frozenset({"state", "param_groups", "defaults"})
+# The state dict holds the first three. A scheduler sets the last, to learn that it was called.
+_OF_EVERY_OPTIMIZER = frozenset({"state", "param_groups", "defaults", "step"})
 # A frozen parameter changes as a whole, if at all, and a teacher may have billions of numbers.
 _PARAMETER_SAMPLE = 2**12
 
@@ -75,7 +76,7 @@ def _everything(inventory: Inventory) -> Iterator[tuple[Key, Any, Look]]:
             attributes = {k: attributes[k] for k in attributes if k not in OF_EVERY_MODULE}
             yield from _tensors(name, owner, inventory)
         elif is_optimizer(owner) and name.startswith("optimizer/"):
-            attributes = {k: attributes[k] for k in attributes if k not in _IN_THE_STATE_DICT}
+            attributes = {k: attributes[k] for k in attributes if k not in _OF_EVERY_OPTIMIZER}
             attributes |= {"state": owner.state} if name in left_out else {}
         elif id(owner) in extras:
             # Its own state_dict() has the last word, and saving its tensors twice would be a waste.

@@ -122,7 +122,8 @@ class FoundState:
                     try:
                         _set(owner, attribute, portable.unpack(entry["value"]), entry)
                     except Unknown:
-                        lost.append(joined(name, attribute))
+                        # Outside a fit, nobody misses what on_fit_start makes.
+                        lost += [] if entry["at_start"] else [joined(name, attribute)]
         if switches and modes:
             modules = {n: m for n, m in inventory.owners.items() if isinstance(m, nn.Module)}
             set_modes([(module, modes.get(n, module.training)) for n, module in modules.items()])
