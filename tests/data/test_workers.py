@@ -2,6 +2,8 @@
 
 import inspect
 import os
+import select
+import signal
 import time
 
 import ranks
@@ -42,3 +44,26 @@ def test_a_worker_that_is_killed_holding_the_loaders_lock_holds_nothing_up():
     trainer = toy.job(data=Holder(), num_workers=1, callbacks=[toy.At(1, stop)])
     (outcome,) = ranks.outcomes(1, lambda rank: trainer.fit(), timeout=30)
     assert isinstance(outcome, toy.Crash)
+
+
+def test_a_worker_ends_if_its_job_is_killed_while_it_starts(tmp_path):
+    def job():
+        parent = os.getpid()
+
+        def kill_the_job():
+            (tmp_path / "worker").write_text(str(os.getpid()))
+            os.kill(parent, signal.SIGKILL)
+            support.wait_until(lambda: os.getppid() != parent)
+
+        os.register_at_fork(after_in_child=kill_the_job)
+        toy.job(data=toy.Noisy(), num_workers=1).fit()
+
+    reader, writer = os.pipe()  # It reads as ended once no process holds the other end.
+    process = ranks.FORK.Process(target=job)
+    process.start()
+    os.close(writer)
+    with os.fdopen(reader, "rb") as pipe:
+        if not (ended := select.select([pipe], [], [], 20)[0]):
+            os.kill(int((tmp_path / "worker").read_text()), signal.SIGKILL)
+    process.join()
+    assert ended and process.exitcode == -signal.SIGKILL

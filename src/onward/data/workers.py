@@ -51,6 +51,8 @@ def worker_batches(
 def _start_workers(
     fetcher: Fetcher, requests: Iterable[LoadRequest], workers: int, pin: bool, ready: Any
 ) -> Any:
+    # The job may be killed before a worker can ask who its parent is.
+    parent = None if multiprocessing.get_start_method() == "forkserver" else os.getpid()
     loader: DataLoader[Any] = DataLoader(
         fetcher,  # type: ignore[arg-type]
         batch_size=None,
@@ -59,7 +61,7 @@ def _start_workers(
         num_workers=workers,
         prefetch_factor=4,
         pin_memory=pin,
-        worker_init_fn=partial(_prepare_worker, ready),
+        worker_init_fn=partial(_prepare_worker, parent, ready),
         # Without its own, it would draw from the global one.
         generator=torch.Generator(torch.get_default_device()),
     )
@@ -76,7 +78,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _prepare_worker(ready: Any, _: int) -> None:
+def _prepare_worker(parent: int | None, ready: Any, _: int) -> None:
     gc.freeze()  # Inherited garbage may own threads or GPU memory, which a fork can't release.
     # Schedulers signal every process of a job. The main process needs its workers until it has
     # finished the step, and ends them itself.
@@ -84,7 +86,7 @@ def _prepare_worker(ready: Any, _: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     if os.name == "posix":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-    die_with_parent()
+    die_with_parent(parent or os.getppid())
     ForkingPickler.register(torch.Tensor, _reduce)
     if ready is not None:
         ready.release()

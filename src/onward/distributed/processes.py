@@ -10,12 +10,12 @@ SIGNALS = tuple(
 )
 
 
-def die_with_parent() -> None:
-    """End this process when its parent is gone, so that a kill leaves no part of a job running."""
+def die_with_parent(parent: int) -> None:
+    """End this process when that parent is gone, so a kill leaves no part of a job running."""
 
-    def watch(parent: int) -> None:
+    def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
-    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()

@@ -28,7 +28,7 @@ def join(device: torch.device) -> None:
             "Launch with torchrun, or unset them to train in one process."
         )
     if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's ranks are outside its process group.
-        die_with_parent()
+        die_with_parent(os.getppid())
     store, rank, size = next(rendezvous("env://"))
     prefixed = dist.PrefixStore(_fresh_prefix(store, rank, size), store)  # type: ignore[attr-defined]
     on_gpu = device.type == "cuda"
