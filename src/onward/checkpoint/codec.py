@@ -28,7 +28,7 @@ _SEQUENCES: dict[str, type] = {
 }
 _MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
 _TAGS = {kind: tag for tag, kind in (_SEQUENCES | _MAPPINGS).items()}
-_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
+FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
 _TENSOR_TAGS = ("tensor", "sparse", "compressed", "quantized")
 _TORCH_CONSTANTS = (torch.layout, torch.memory_format, torch.qscheme)
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -77,7 +77,7 @@ def encode(value: Any, path: str, put: Callable[[str, torch.Tensor], Node], dept
         return {"$": "ordered", "v": pairs(), "attributes": child("attributes", vars(value))}
     if kind in _TAGS:
         return {"$": _TAGS[kind], "v": pairs() if isinstance(value, Mapping) else items()}
-    if kind is defaultdict and value.default_factory in _FACTORIES.values():
+    if kind is defaultdict and value.default_factory in FACTORIES.values():
         return {"$": "defaultdict", "factory": value.default_factory.__name__, "v": pairs()}
     if kind is deque:
         return {"$": "deque", "maxlen": value.maxlen, "v": items()}
@@ -225,7 +225,7 @@ def decode(node: Node, get: Callable[[Node, Any], Any], like: Any = None, depth:
                 vars(mapping).update(child(None, node["attributes"]))
             return mapping
         case "defaultdict":
-            return defaultdict(_FACTORIES[node["factory"]], pairs())
+            return defaultdict(FACTORIES[node["factory"]], pairs())
         case "deque":
             return deque(items(node["v"]), node["maxlen"])
         case tag if tag in composites.BUILDERS:

@@ -14,6 +14,7 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from onward.checkpoint.codec import FACTORIES
 from onward.distributed import is_sharded
 from onward.torchutil.modules import write_into
 from onward.torchutil.tree import COMPRESSED_LAYOUTS, digest
@@ -23,7 +24,6 @@ CONSTANTS = frozenset(
     | {torch.Size, torch.dtype, torch.device}
 )
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_FACTORIES = (list, dict, set, int, float)
 # How far into an attribute to look for containers and tensors that others may share.
 _MAX_DEPTH, _MAX_ITEMS = 3, 256
 
@@ -78,7 +78,7 @@ class _Hasher(pickle.Pickler):
             return "deque", [*value]
         if kind in (OrderedDict, Counter, defaultdict):
             factory = getattr(value, "default_factory", list)
-            return kind.__name__, factory in _FACTORIES or factory, dict(value)
+            return kind.__name__, factory in FACTORIES.values() or factory, dict(value)
         self.objects.append(value)
         return id(value)
 

@@ -47,9 +47,14 @@ def is_blank(value: Any) -> bool:
     return value is None or (type(value) in (str, list, tuple, dict, set) and not value)
 
 
-def label_of(item: Any) -> str:
+def _definition_of(item: Any) -> Any:
+    """Its function or its class."""
     item = item.func if isinstance(item, partial) else item
-    return str((item if inspect.isroutine(item) else type(item)).__name__)
+    return item if inspect.isroutine(item) else type(item)
+
+
+def label_of(item: Any) -> str:
+    return str(_definition_of(item).__name__)
 
 
 def parts_among(owner: str, attribute: str, objects: list[Any]) -> set[Part]:
@@ -66,6 +71,5 @@ def modules_and_hooks(inventory: Inventory) -> Iterator[Part]:
                 yield Part(parent, name, label_of(module), computes=True)
             tables = vars(module)
             for hook in (h for table in _HOOK_TABLES for h in tables.get(table, {}).values()):
-                hook = hook.func if isinstance(hook, partial) else hook
-                if is_users(hook if inspect.isroutine(hook) else type(hook)):
+                if is_users(_definition_of(hook)):
                     yield Part(name, "", label_of(hook), computes=True)

@@ -13,7 +13,7 @@ from onward.step.loss_scale import LossScale, Unscaled
 from onward.step.passes import Passes
 from onward.step.reduction import Reduction, reduction_for
 from onward.step.tally import Tally
-from onward.step.update import UndoableClosureUpdate, Update
+from onward.step.update import ClosureUpdate, Update
 from onward.torchutil.optimizers import needs_closure, parameters_of
 
 
@@ -55,7 +55,7 @@ def build_objective(
     reduction = reduction_for(parameters, world, device, exclusive=turns > 1)
     scale = LossScale(conf.amp_init_scale) if uses_float16(conf) else Unscaled()
     closure = needs_closure(schedule.optimizer)
-    update = UndoableClosureUpdate if closure else Update
+    update = ClosureUpdate if closure else Update
     # A loss scale and a search along a line both need the numbers at once.
     deferred = loss.defers and not (uses_float16(conf) or closure)
     check = DeferredGradientCheck if deferred else GradientCheck

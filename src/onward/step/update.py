@@ -59,6 +59,19 @@ class ClosureUpdate(Update):
     of the first evaluation, as for any other optimizer."""
 
     def apply(self, step: int, evaluate: Evaluate) -> Tally:
+        if self._conf.on_nonfinite != "skip":  # A callback may change that.
+            return self._search(step, evaluate)
+        # A later evaluation may fail after the parameters have moved.
+        kept = [(parameter, parameter.detach().clone()) for parameter in self.parameters()]
+        optimizer_state = copy.deepcopy(self._optimizer.state_dict())
+        tally = self._search(step, evaluate)
+        if tally.verdict is not Verdict.APPLY:
+            for parameter, before in kept:
+                parameter.detach().copy_(before)
+            self._optimizer.load_state_dict(optimizer_state)
+        return tally
+
+    def _search(self, step: int, evaluate: Evaluate) -> Tally:
         tallies: list[Tally] = []
 
         def closure() -> torch.Tensor:
@@ -77,19 +90,3 @@ class ClosureUpdate(Update):
             return tallies[-1]
         self.schedule.step()
         return tallies[0]
-
-
-class UndoableClosureUpdate(ClosureUpdate):
-    """While a run skips bad steps: a later evaluation may fail after the parameters moved."""
-
-    def apply(self, step: int, evaluate: Evaluate) -> Tally:
-        if self._conf.on_nonfinite != "skip":  # A callback may change that.
-            return super().apply(step, evaluate)
-        kept = [(parameter, parameter.detach().clone()) for parameter in self.parameters()]
-        optimizer_state = copy.deepcopy(self._optimizer.state_dict())
-        tally = super().apply(step, evaluate)
-        if tally.verdict is not Verdict.APPLY:
-            for parameter, before in kept:
-                parameter.detach().copy_(before)
-            self._optimizer.load_state_dict(optimizer_state)
-        return tally
