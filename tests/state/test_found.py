@@ -75,6 +75,24 @@ def test_a_view_of_a_parameter_goes_on_following_it(tmp_path):
     assert_resumes_exactly(tmp_path, lambda: {"model": Tied(4, 4)})
 
 
+def test_a_new_tensor_at_the_address_of_a_built_one_is_not_taken_for_it(tmp_path):
+    """As in the old spectral_norm, the built attribute shares its memory with a parameter."""
+
+    class Doubled(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.doubled = self.weight.data
+
+        def forward(self, x):
+            doubled, address = 2 * self.weight.detach(), id(self.doubled)
+            del self.doubled
+            candidates = [doubled.detach() for _ in range(1000)]
+            self.doubled = next((it for it in candidates if id(it) == address), doubled)
+            return super().forward(x) + self.doubled.sum()
+
+    assert_resumes_exactly(tmp_path, lambda: {"model": Doubled()})
+
+
 def prune_twice(run):
     if run.step in (2, 9):
         prune.l1_unstructured(run.state.model[0], "weight", 0.3)

@@ -105,10 +105,10 @@ def tensors_in(tree: Any) -> set[int]:
     return {id(tree)} if isinstance(tree, Tensor) else set()
 
 
-def mutable_parts(value: Any, place: Place = ()) -> Iterator[tuple[Place, int]]:
-    """Where `value` has something that can change in place, itself included, and its identity."""
+def mutable_parts(value: Any, place: Place = ()) -> Iterator[tuple[Place, Any]]:
+    """What can change in place in `value`, itself included, and where."""
     if type(value) not in CONSTANTS:
-        yield place, id(value)
+        yield place, value
         for key, item in _children(value) if len(place) < _MAX_DEPTH else ():
             yield from mutable_parts(item, (*place, key))
 

@@ -27,7 +27,8 @@ Key = tuple[str, str]
 class Look:
     fingerprint: str
     blank: bool = False
-    identities: dict[Place, int] = field(default_factory=dict)
+    mutable_parts: dict[Place, Any] = field(default_factory=dict)
+    """The objects themselves: once one is freed, a new one may get its id()."""
     objects: list[Any] = field(default_factory=list)
     persistent: bool | None = None
     """None for anything but a buffer."""

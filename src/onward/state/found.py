@@ -88,7 +88,9 @@ class FoundState:
 
     def _entry(self, key: Key, look: Look, value: Any) -> Entry:
         started = self._started.get(key, ABSENT)
-        in_place = [at for at, it in look.identities.items() if started.identities.get(at) == it]
+        in_place = [
+            at for at, it in look.mutable_parts.items() if started.mutable_parts.get(at) is it
+        ]
         return {
             "value": value,
             "in_place": in_place,
