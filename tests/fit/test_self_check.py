@@ -329,6 +329,24 @@ def test_a_callback_may_set_the_value_that_the_dataset_has(tmp_path, level_at, h
     assert "__setattr__" not in vars(Scaled)
 
 
+def test_a_new_setting_at_the_address_of_a_built_one_is_not_taken_for_it(tmp_path):
+    def build():
+        data = Scaled(torch.randn(30, 4))
+        data.level = torch.tensor(0)
+        address = id(data.level)
+
+        class Curriculum(Callback):
+            def on_batch_start(self, run):
+                level = torch.tensor(1 - run.step % 2)
+                del data.level
+                candidates = [level.detach() for _ in range(1000)]
+                data.level = next((it for it in candidates if id(it) == address), level)
+
+        return {"data": data, "callbacks": [Curriculum()]}
+
+    assert_resumes_exactly(tmp_path, build)
+
+
 @pytest.mark.parametrize(
     ("level_at", "hooks", "shift"),
     [

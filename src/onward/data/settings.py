@@ -30,7 +30,9 @@ class DataSettings:
 
     def __init__(self, data: Data) -> None:
         self._data = data
-        self._built = {path: _look(place.value) for path, place in self._places().items()}
+        # Kept alive: once a built value is freed, a new one may get its id().
+        self._built_places = self._places()
+        self._built = {path: _look(place.value) for path, place in self._built_places.items()}
 
     def _places(self) -> dict[str, _Place]:
         return dict(islice(_walk(self._data), _MOST_PLACES))
