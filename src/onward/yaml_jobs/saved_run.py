@@ -19,7 +19,8 @@ from onward.job import Job
 from onward.runfolder.folder import RunFolder
 from onward.state.scoring import with_eval_mode
 from onward.text import read_text
-from onward.weights import Which, load_weights
+from onward.weights import load_weights
+from onward.weights.sources import Which
 from onward.yaml_jobs.build import build_job, make_trainer
 from onward.yaml_jobs.compose import MAX_YAML_BYTES, compose
 
