@@ -30,23 +30,23 @@ def _instead_of(public: Callable[_P, _R]) -> Callable[[Callable[_P, _R]], Callab
     return lambda private: private if _IS_TESTED else public
 
 
-def _public_backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
-    loss.backward(inputs=inputs)
+def _public_backward(loss: Tensor, inputs: list[Tensor] | None, seed: Tensor | None = None) -> None:
+    loss.backward(seed, inputs=inputs)
 
 
 @_instead_of(_public_backward)
-def backward(loss: Tensor, inputs: list[Tensor] | None) -> None:
-    """`loss.backward(inputs=inputs)`. The layers of Python above autograd's engine take a tenth of
-    a small model's step, so a plain scalar goes past them. The last of them serves debug logs and
-    a GPU's threads, and is kept for those."""
+def backward(loss: Tensor, inputs: list[Tensor] | None, seed: Tensor | None = None) -> None:
+    """`loss.backward(seed, inputs=inputs)`. The layers of Python above autograd's engine take a
+    tenth of a small model's step, so a plain scalar goes past them. The last of them serves debug
+    logs and a GPU's threads, and is kept for those."""
     if inputs is not None or torch.overrides.has_torch_function_unary(loss):
-        loss.backward(inputs=inputs)
+        loss.backward(seed, inputs=inputs)
         return
     run = torch.autograd.graph._engine_run_backward
     if loss.is_cpu and not torch.autograd.graph.log.isEnabledFor(logging.DEBUG):
         run = torch.autograd.Variable._execution_engine.run_backward
-    seed = (torch.ones_like(loss),)
-    run((loss,), seed, False, False, (), allow_unreachable=True, accumulate_grad=True)
+    seeds = (torch.ones_like(loss) if seed is None else seed,)
+    run((loss,), seeds, False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def _public_step_of(optimizer: Any) -> Callable[[], object]:
@@ -164,6 +164,57 @@ def _public_lerp_each(tensors: list[Tensor], ends: list[Tensor], fraction: float
 def lerp_each(tensors: list[Tensor], ends: list[Tensor], fraction: float) -> None:
     """In place. On a GPU this is one kernel, where a loop starts one for each tensor."""
     torch._foreach_lerp_(tensors, ends, fraction)
+
+
+def _public_add_each(tensors: list[Tensor], others: list[Tensor]) -> None:
+    for tensor, other in zip(tensors, others, strict=True):
+        tensor.add_(other)
+
+
+@_instead_of(_public_add_each)
+def add_each(tensors: list[Tensor], others: list[Tensor]) -> None:
+    """In place. On a GPU this is one kernel, where a loop starts one for each tensor."""
+    torch._foreach_add_(tensors, others)
+
+
+def _public_copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source)
+
+
+@_instead_of(_public_copy_each)
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """On a GPU this is one kernel if the sources have one dtype."""
+    torch._foreach_copy_(targets, sources)
+
+
+def _public_zero_each_unless(keep: Tensor, tensors: list[Tensor], zeros: list[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.masked_fill_(keep != 1, 0)
+
+
+@_instead_of(_public_zero_each_unless)
+def zero_each_unless(keep: Tensor, tensors: list[Tensor], zeros: list[Tensor]) -> None:
+    """Overwrite `tensors` with `zeros` unless `keep`, a float32 on their device, is 1.
+
+    Multiplying wouldn't do, since 0 × NaN is NaN. The fused optimizers are the only kernels that
+    take a list of tensors and a condition: they return at once if `found_inf` is 1. Otherwise
+    SGD's first step copies its gradients to its momentum buffers. All the tensors must have one
+    real dtype and no gaps, and each the strides of its zeros.
+    """
+    torch._fused_sgd_(
+        zeros,
+        zeros,
+        tensors,
+        weight_decay=0.0,
+        momentum=1.0,
+        lr=0.0,
+        dampening=0.0,
+        nesterov=False,
+        maximize=False,
+        is_first_step=True,
+        found_inf=keep,
+    )
 
 
 def _public_broadcast(tensors: list[Tensor]) -> None:
