@@ -1,7 +1,7 @@
 """The configs: keyword-only dataclasses that are checked when built. See docs/config.md."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import InitVar, dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Self
@@ -95,6 +95,8 @@ class TrainingConf(_Checked):
     save_every_minutes: float | None = None
     save_in_background: bool = True
     keep_checkpoints: int = 3
+    keep_every: int | None = None
+    save_frozen_once: bool = False
     best_metric: str | None = None
     best_mode: str = "min"
     time_limit_minutes: float | None = None
@@ -111,6 +113,7 @@ class TrainingConf(_Checked):
     device: str = "auto"
     deterministic: bool = False
     on_nonfinite: str = "stop"
+    skip_steps: list[int] = field(default_factory=list)
 
     # The cadences that follow rec_results_freq. As an InitVar it is no config key, and yet
     # dataclasses.replace() hands it on.
@@ -125,14 +128,18 @@ class TrainingConf(_Checked):
             self._check_whole(key, 1)
         self._check_whole("seed", 0)
         self._check_whole("num_workers", 0)
-        if self.max_epochs is not None:
-            self._check_whole("max_epochs", 1)
+        for key in ("max_epochs", "keep_every"):
+            if getattr(self, key) is not None:
+                self._check_whole(key, 1)
+        if isinstance(self.skip_steps, str | Mapping) or not isinstance(self.skip_steps, Iterable):
+            raise self._refuse("skip_steps", "a list of steps, such as [120, 121]")
+        self.skip_steps = [whole_number(step, "Each of skip_steps") for step in self.skip_steps]
         self._check_positive("amp_init_scale")
         for key in ("grad_clip_max_norm", "save_every_minutes", "time_limit_minutes"):
             if getattr(self, key) is not None:
                 self._check_positive(key)
-        switches = ("amp", "monitor_grad_clip", "save_in_background", "deterministic")
-        self._check_type(bool, "true or false", *switches)
+        switches = ("amp", "monitor_grad_clip", "save_in_background", "save_frozen_once")
+        self._check_type(bool, "true or false", *switches, "deterministic")
         self._check_type(str | None, "a logged key such as validation/loss", "best_metric")
         self._check_type(str, '"auto" or the name of a device, such as "cuda:1"', "device")
         self._check_choice("amp_dtype", ("float16", "bfloat16"))

@@ -17,7 +17,7 @@ from onward.data.spec import as_data
 from onward.distributed import World
 from onward.distributed.setup import place, take_job_start
 from onward.errors import InputError
-from onward.fit.agenda import Agenda, Task
+from onward.fit.agenda import NEVER, Agenda, Task
 from onward.fit.announcements import outcome_of
 from onward.fit.evaluation import Cancelled, Evaluator
 from onward.fit.plan import Plan
@@ -243,6 +243,11 @@ def _tasks(fit: Fit) -> list[Task]:
     def show() -> None:
         fit.console.training(fit.windows.take("console"))
 
+    def keep() -> None:
+        if conf.keep_every and fit.run.step % conf.keep_every == 0:  # The last step is due too.
+            fit.log.milestones.append(fit.run.step)
+            fit.checkpointer.request()
+
     tasks = [
         Task("summary", lambda: conf.summary_freq, summarise),
         Task("console", lambda: conf.print_stats_freq, show),
@@ -253,6 +258,7 @@ def _tasks(fit: Fit) -> list[Task]:
         tasks.append(Task("stop_criterion", lambda: stop.freq, partial(_check_criterion, fit)))
     if fit.plan.run_dir is not None:
         tasks.append(Task("save", lambda: conf.save_network_freq, fit.checkpointer.request))
+        tasks.append(Task("milestone", lambda: conf.keep_every or NEVER, keep))
     return tasks
 
 

@@ -75,7 +75,7 @@ class Probe(Callback):
         conf.rec_results_freq = conf.rec_inference_freq = conf.summary_freq
         conf.rec_monitor_freq = conf.rec_constraint_freq = conf.summary_freq
         conf.save_network_freq = _NEVER if plan.copy_to is None else trace.restart
-        conf.save_in_background, conf.keep_checkpoints = False, 1
+        conf.save_in_background, conf.keep_checkpoints, conf.keep_every = False, 1, None
         self._note_late_epoch(run)
 
     def _note_late_epoch(self, run: Run) -> None:

@@ -12,7 +12,7 @@ from onward.errors import InputError
 from onward.files import replace_file
 from onward.metrics.scalars import Scalar, as_scalar
 from onward.runfolder.folder import RunFolder
-from onward.state.progress import Progress
+from onward.state.progress import PendingUpdate, Progress
 from onward.state.train_state import TrainState
 
 
@@ -22,6 +22,8 @@ class Inbox:
     def __init__(self) -> None:
         self.logged: dict[str, Scalar] = {}
         self.stop_requested = False
+        self.may_skip = self.skip_requested = False
+        """Whether the step's update is still to come, and whether it is to be left out."""
 
     def take(self, world: World) -> tuple[dict[str, float], bool]:
         """What all ranks logged since the last call, and whether any has asked to stop. Where they
@@ -93,6 +95,18 @@ class Run:
         return self._progress.updated
 
     @property
+    def update(self) -> PendingUpdate:
+        """The update that is about to be made. Only `on_before_update` has one."""
+        if (update := self._progress.pending_update) is None:
+            raise InputError("run.update exists only in on_before_update.")
+        return update
+
+    @property
+    def validation_set(self) -> str:
+        """In the validation hooks, the name of the set. A lone one has the name ""."""
+        return self._progress.validation_set
+
+    @property
     def ends_epoch(self) -> bool:
         return self._progress.ends_epoch
 
@@ -130,6 +144,14 @@ class Run:
         path = RunFolder(self.run_dir).result_path(name, self.step)
         replace_file(path, [content.encode() if isinstance(content, str) else content])
         return path
+
+    def skip(self) -> None:
+        """Leave this step's update out, on every rank. Its examples are used up all the same."""
+        if not self._inbox.may_skip:
+            raise InputError(
+                "run.skip() works in on_before_update and on_batch_start, before the update."
+            )
+        self._inbox.skip_requested = True
 
     def stop(self) -> None:
         """End the run for good after this step, on every rank."""

@@ -1,6 +1,7 @@
 """The folder of a run's checkpoints: naming, committing, finding and pruning them."""
 
 import re
+import shutil
 from collections.abc import Callable, Container
 from itertools import count
 from pathlib import Path
@@ -8,7 +9,16 @@ from pathlib import Path
 from onward.checkpoint.manifest import MANIFEST, Manifest, verify
 from onward.checkpoint.naming import STEP_NAME, step_name
 from onward.errors import CheckpointError, DamagedCheckpointError, InputError, warn
-from onward.files import DRAFT, REPLACED, commit, draft_of, remove, surviving, writing
+from onward.files import (
+    DRAFT,
+    REPLACED,
+    commit,
+    draft_of,
+    remove,
+    replace_folder,
+    surviving,
+    writing,
+)
 
 # Recipes that users have copied out take commit, draft_of and remove from here.
 __all__ = ["Store", "commit", "draft_of", "locate", "remove"]
@@ -56,6 +66,13 @@ class Store:
             )
         return None
 
+    def copy_in(self, checkpoint: Path) -> None:
+        """Give this run a checkpoint of another, which it then no longer needs."""
+        manifest = verify(checkpoint)
+        with replace_folder(self.path(manifest.step)) as draft:
+            for name in (*manifest.files, MANIFEST):
+                shutil.copyfile(checkpoint / name, draft / name)
+
     def set_aside(self, path: Path) -> Path:
         names = (f"damaged-{path.name}" + (f"-{n}" if n else "") for n in count())
         target = next(self.folder / name for name in names if not (self.folder / name).exists())
@@ -72,9 +89,9 @@ class Store:
             if name.startswith((DRAFT, REPLACED, _TRASH)):
                 remove(self.folder / name)
 
-    def prune(self, keep: int, bests: Container[int]) -> None:
+    def prune(self, keep: int, kept: Container[int]) -> None:
         for step, path in list(self.checkpoints().items())[:-keep]:
-            if step not in bests:
+            if step not in kept:
                 # Renamed first, so that a kill leaves no half checkpoint under a proper name.
                 trash = path.with_name(_TRASH + path.name)
                 with writing(path):

@@ -7,6 +7,8 @@ from onward.conf import Cadence
 from onward.state.progress import Progress
 from onward.state.train_state import TrainState
 
+NEVER = 2**63
+
 
 @dataclass(frozen=True)
 class Task:
@@ -42,7 +44,7 @@ class Agenda:
         cadences, step = [task.cadence() for task in self._tasks], self._state.step
         self._by_epoch = "epoch" in cadences
         multiples = ((step // n + 1) * n for n in cadences if isinstance(n, int))
-        self._next_step = min(multiples, default=2**63)
+        self._next_step = min(multiples, default=NEVER)
 
     def _first_due(self, but: list[str]) -> Task | None:
         waiting = (task for task in self._tasks if task.name not in but)

@@ -99,13 +99,13 @@ class FolderCheckpointer(Checkpointer):
 
     def _write(self, contents: Contents, copied: Callable[[], object]) -> None:
         folder, world, conf = self._folder, self._world, self._run_state.run.conf
-        bests = self._run_state.log.best_steps()  # Now: the run goes on while this is written.
+        kept = self._run_state.log.kept_steps()  # Now: the run goes on while this is written.
         # A buffer that has appeared since the start may be a mask too.
         exempt = self._exempt | (buffer_names(self._run_state.run.state) - self._first_buffers)
 
         def finish() -> None:
             self._attempt.note_checkpoint(contents.step)
-            folder.prune(conf.keep_checkpoints, bests)
+            folder.prune(conf.keep_checkpoints, kept)
 
         def write() -> None:
             copied()

@@ -100,7 +100,7 @@ def begin_attempt(
     renamed = {path: folder.store.set_aside(path) for path in damaged}
     folder.store.tidy()
     if counts and not history.doubts:
-        folder.prune(run.conf.keep_checkpoints, log.best_steps())
+        folder.prune(run.conf.keep_checkpoints, log.kept_steps())
     if damaged or history.doubts:
         aside = history.set_aside()
         attempt.set_aside, kept = aside.name, f"what that would erase is kept in {aside.path}"

@@ -33,6 +33,8 @@ class RunLog:
         self.lines = 0
         """How many have been written. By this a resume tells whether the log is whole."""
         self._former_bests: list[dict[str, Any]] = []
+        self.milestones: list[int] = []
+        """The steps that were saved for `keep_every`, whatever that key is now."""
 
     def note(self, step: int, values: Mapping[str, float]) -> None:
         self.line |= values
@@ -65,9 +67,10 @@ class RunLog:
             self._folder.lock.check()
             self._folder.log_file.add(step, line)
 
-    def best_steps(self) -> frozenset[int]:
-        """The steps that are never pruned: the best by each metric and mode the run has had."""
-        steps = (self.best.step, *(best["step"] for best in self._former_bests))
+    def kept_steps(self) -> frozenset[int]:
+        """Those that are never pruned: the milestones, and the best by each metric and mode that
+        the run has had."""
+        steps = (*self.milestones, self.best.step, *(best["step"] for best in self._former_bests))
         return frozenset(step for step in steps if step is not None)
 
     def state_dict(self) -> dict[str, Any]:
@@ -77,11 +80,13 @@ class RunLog:
             "latest": self.latest,
             "best": self.best.state_dict(),
             "former_bests": [*self._former_bests],
+            "milestones": [*self.milestones],
             "criterion": self.criterion.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.line, self.lines, self.latest = state["line"], state["lines"], state["latest"]
+        self.milestones = state.get("milestones", [])
         bests = [
             best for best in (*state["former_bests"], state["best"]) if best["step"] is not None
         ]

@@ -98,6 +98,6 @@ class RunFolder:
             flush_to_disk(self.log)
         flush_to_disk(self.path)
 
-    def prune(self, keep: int, bests: frozenset[int]) -> None:
+    def prune(self, keep: int, kept: frozenset[int]) -> None:
         self.lock.check()
-        self.store.prune(keep, bests)
+        self.store.prune(keep, kept)

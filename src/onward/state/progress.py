@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol
 
 from onward.conf import Cadence, StopCriterionConf, TrainingConf
 from onward.data.batching import StepData
@@ -27,6 +27,22 @@ class StepResult:
         self.means: list[Means] = []
 
 
+class PendingUpdate(Protocol):
+    """What `on_before_update` may ask about the step, over all ranks. On a GPU, asking waits."""
+
+    @property
+    def name(self) -> str:
+        """The optimizer's key, where several take turns. Otherwise it is ""."""
+
+    @property
+    def loss(self) -> float:
+        """The weighted mean."""
+
+    @property
+    def gradient_norm(self) -> float:
+        """The 2-norm of `.grad` as it is now. With a sharded model, every rank must ask."""
+
+
 class Progress:
     """Callbacks see this through `Run`, which describes the attributes that it shares."""
 
@@ -46,6 +62,8 @@ class Progress:
         self.epoch, self.ends_epoch, self.updated = 0, False, False
         self.examples = 0
         self.weight: Scalar = 0
+        self.pending_update: PendingUpdate | None = None
+        self.validation_set = ""
         self.examples_since_start = 0
         self.position: Any = None
         """Where a stream stands."""
