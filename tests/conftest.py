@@ -28,3 +28,13 @@ def pytest_configure(config):
     # The other tests fork, which a process can't do once it has started CUDA.
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(params=["host", "device"])
+def placement(request, monkeypatch):
+    """With "device", the CPU takes the paths of a GPU."""
+    if request.param == "device":
+        from as_on_a_gpu import take_the_gpus_paths
+
+        take_the_gpus_paths(monkeypatch)
+    return request.param

@@ -30,7 +30,7 @@ from onward.state.train_state import TrainState
 from onward.step.loss import LossFn, match_losses
 from onward.step.refusals import refuse_what_cannot_work
 from onward.torchutil import rng
-from onward.torchutil.optimizers import by_name
+from onward.torchutil.optimizers import by_name, turns_of
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Trainer:
         self.state, self.conf = state, as_training_conf(conf)
         self.run_dir = local_run_dir(run_dir)
         self._job_start = take_job_start(conf)
-        self._loss_fns = match_losses(loss_fn, by_name(state.optimizer))
+        self._loss_fns = match_losses(loss_fn, turns_of(state.optimizer))
         self._data = as_data(data)
         if self._data.batch_size not in (None, self.conf.batch_size):
             raise InputError("Set the training batch_size in TrainingConf, not in Data.")
@@ -170,6 +170,7 @@ def _train(fit: Fit) -> str:
 
 def _take_steps(fit: Fit, agenda: Agenda) -> None:
     progress, hooks, inbox, attempt = fit.progress, fit.hooks, fit.inbox, fit.attempt
+    state, conf = fit.run.state, fit.run.conf
     with closing(fit.steps):
         attempt.start_lap()
         for data in fit.steps:
@@ -178,11 +179,15 @@ def _take_steps(fit: Fit, agenda: Agenda) -> None:
             microbatches = data.load()
             attempt.end_lap("data")
 
-            result = fit.stepper.step(microbatches, data.examples)
+            if state.step + 1 in conf.skip_steps:
+                result = fit.stepper.pass_over()
+            else:
+                result = fit.stepper.step(microbatches, data.examples, fit.review)
             del microbatches
             progress.advance(data, result)
-            fit.windows.add(result)
-            fit.trace.add(result)
+            fit.figures.take_in()
+            if result.skipped:
+                fit.run.log("train/skipped", 1)
             try:
                 hooks.call("on_step_end")
                 if data.ends_epoch:
@@ -210,10 +215,11 @@ def _finish_step(fit: Fit, agenda: Agenda) -> None:
     progress, step = fit.progress, fit.run.step
     fit.fixed_keys.check()
     fit.run_state.check_late_parts()
-    fit.trace.flush(wait=False)
+    fit.trace.flush()
     _flush_logs(fit)
     try:
         for task in agenda.due_tasks():
+            fit.figures.settle()
             task.perform()
     except Cancelled:
         fit.inbox.logged.clear()
@@ -224,6 +230,7 @@ def _finish_step(fit: Fit, agenda: Agenda) -> None:
         fit.checkpointer.wait()
     leaving = vote.signal or unfinished or (vote.out_of_time and goes_on)
     if leaving or vote.save_due or fit.checkpointer.requested or fit.log.best.step == step:
+        fit.figures.settle()
         fit.checkpointer.save()
         fit.interrupts.note_save()
     fit.attempt.note_save_cadence(fit.run.conf.save_network_freq)
@@ -272,7 +279,6 @@ def _validate(fit: Fit) -> None:
         late = heeds_clock and fit.interrupts.out_of_time
         return fit.world.any(late or bool(fit.interrupts.signal))
 
-    fit.stepper.raise_if_nonfinite()
     if must_leave():
         raise Cancelled
     # Whatever a dropped validation has changed must not be saved, so the state before it is held.
@@ -293,7 +299,7 @@ def _flush_logs(fit: Fit, figures: Mapping[str, float] | None = None) -> dict[st
     """Take in `figures`, and what the callbacks of all ranks have logged or asked for."""
     logged, stop_requested = fit.inbox.take(fit.world)
     if values := {**(figures or {}), **logged}:
-        fit.stepper.raise_if_nonfinite()
+        fit.figures.settle()
         fit.log.note(fit.run.step, values)
         if fit.hooks.overridden["on_log"]:
             fit.hooks.call("on_log", values)
@@ -307,7 +313,7 @@ def _flush_logs(fit: Fit, figures: Mapping[str, float] | None = None) -> dict[st
 def _keep_the_line(fit: Fit) -> None:
     """A callback may end a run by raising, as Optuna's pruning does. The other ranks may not be
     listening any more, so this takes only what one rank knows."""
-    fit.stepper.raise_if_nonfinite()
+    fit.figures.settle()
     summary_is_due = fit.run.due(fit.run.conf.summary_freq) and fit.windows.has_figures("summary")
     figures = fit.windows.take("summary") if summary_is_due and fit.world.size == 1 else {}
     logged, _ = fit.inbox.take(World(alone=True))

@@ -192,3 +192,29 @@ def test_cuda_may_be_the_default_device():
     with torch.device("cuda"):
         trainer.fit()
     assert trainer.state.model.weight == expected.state.model.weight != 0
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_peak_memory_doesnt_grow_with_the_batches_in_a_step(device):
+    data = torch.ones(80, 2**20, device=device)
+
+    def peak(batches):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        toy.dial(data, device="cuda", max_steps=3, batch_size=1, grad_agg_freq=batches).fit()
+        return torch.cuda.max_memory_allocated() - before
+
+    assert peak(40) <= 1.1 * peak(4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("values", [[torch.nan], [torch.nan, 2], [2, torch.nan]])
+def test_the_fused_kernel_clears_gradients_of_any_dtype_and_layout(dtype, values):
+    def loss_fn(model, x):
+        return {"loss": sum(p.float().sum() for p in model) * x[0], "weight": x.isfinite().sum()}
+
+    shapes = [torch.zeros(()), torch.zeros(3, 5).T, torch.zeros(70_001)]
+    model = nn.ParameterList(zeros.to(dtype) for zeros in shapes)
+    data, sizes = Data(torch.tensor(values), shuffle=False), {"grad_agg_freq": len(values)}
+    toy.dial(data, loss_fn, model=model, device="cuda", max_steps=1, batch_size=1, **sizes).fit()
+    assert all((p == (-2 if 2 in values else 0)).all() for p in model)

@@ -11,27 +11,15 @@ import support
 import torch
 import torch.nn.functional as F
 import toy
+from as_on_a_gpu import take_the_gpus_paths
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import TensorDataset
 
 from onward import Callback, Data, Trainer, TrainingConf, TrainState, setup
 from onward.errors import InputError, NonFiniteError, OnwardWarning
-from onward.step.loss import Loss
 
 NAN, INF = float("nan"), float("inf")
-
-
-def defer_reads(monkeypatch):
-    monkeypatch.setattr("onward.fit.plan.Loss", functools.partial(Loss, deferred_on="cpu"))
-
-
-@pytest.fixture(params=["host", "device"])
-def placement(request, monkeypatch):
-    """With "device", the CPU takes the path of a GPU, on which no value is read until it is due."""
-    if request.param == "device":
-        defer_reads(monkeypatch)
-    return request.param
 
 
 def problem():
@@ -233,7 +221,7 @@ def test_a_nonfinite_gradient_of_a_finite_loss_stops_the_run(size):
 
 
 def test_a_gpu_finds_the_first_bad_step_before_anything_is_saved(tmp_path, monkeypatch):
-    defer_reads(monkeypatch)
+    take_the_gpus_paths(monkeypatch)
     trainer = toy.dial(
         with_one(NAN), batch_size=2, save_network_freq=3, options={"run_dir": tmp_path}
     )

@@ -18,6 +18,10 @@ class Callback:
     def on_batch_start(self, run: Run) -> None:
         """Once a step, before its examples are loaded."""
 
+    def on_before_update(self, run: Run) -> None:
+        """`.grad` holds the whole step's gradient, unscaled and not yet clipped. The hook may
+        change it, or leave the update out with `run.skip()`."""
+
     def on_step_end(self, run: Run) -> None:
         """After the update, while the gradients are still there."""
 

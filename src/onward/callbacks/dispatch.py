@@ -24,6 +24,7 @@ _NAMES = (
     "on_log",
     "on_checkpoint_save",
     "on_fit_end",
+    "on_before_update",
 )
 
 

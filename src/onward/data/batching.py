@@ -1,8 +1,8 @@
 """A step's share of the data, and how it is cut into microbatches for the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 import torch
 
@@ -22,6 +22,14 @@ class Microbatch:
     size: int
 
 
+class Microbatches(Protocol):
+    """This rank's, for one step. They can be gone through more than once."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Microbatch]: ...
+
+
 @dataclass(slots=True)
 class StepData:
     """One step, before its examples are loaded."""
@@ -29,9 +37,17 @@ class StepData:
     examples: int
     epoch: int
     ends_epoch: bool
-    load: Callable[[], list[Microbatch]]
+    load: Callable[[], Microbatches]
     position: Any = None
     """Where a stream stands once this step is done."""
+
+
+Steps = Generator[StepData, None, None]
+
+
+def raise_later(error: Exception) -> NoReturn:
+    """Stands in for the `load` of a step that failed before its turn, which may never come."""
+    raise error
 
 
 @dataclass(frozen=True)

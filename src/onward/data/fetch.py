@@ -1,6 +1,7 @@
 """Turning indices into a batch."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -91,12 +92,26 @@ class Gatherer:
         index = torch.from_numpy(indices)
         if self._subset is not None:
             index = self._subset.index_select(0, index)
-        select = torch.index_select if self.on_host else _select_on_device
+        if not self.on_host:
+            return _Rows(self._dataset, index)
         if self._bare:
-            return select(self._dataset, 0, index)
-        return [select(tensor, 0, index) for tensor in self._dataset.tensors]
+            return self._dataset.index_select(0, index)
+        return [tensor.index_select(0, index) for tensor in self._dataset.tensors]
 
 
-def _select_on_device(tensor: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    sent = to_device(index.pin_memory() if tensor.is_cuda else index, tensor.device)
-    return tensor.index_select(dim, sent)
+@dataclass(frozen=True)
+class _Rows:
+    """A batch of a dataset that lies on a GPU. It takes no memory there until it is moved."""
+
+    dataset: Any
+    index: torch.Tensor
+
+    def pin_memory(self) -> Self:
+        return replace(self, index=self.index.pin_memory())
+
+    def to(self, device: torch.device) -> Any:
+        bare = type(self.dataset) is torch.Tensor
+        tensors = [self.dataset] if bare else self.dataset.tensors
+        sent = {place: to_device(self.index, place) for place in {t.device for t in tensors}}
+        rows = [tensor.index_select(0, sent[tensor.device]) for tensor in tensors]
+        return to_device(rows[0] if bare else rows, device)

@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from onward.data.batching import Microbatch, StepData
-from onward.data.feed import Steps, raise_later
+from onward.data.batching import Microbatches, StepData, Steps, raise_later
 
-Load = Callable[[], list[Microbatch]]
+Load = Callable[[], Microbatches]
 
 
 class Lookahead:
@@ -21,7 +20,7 @@ class Lookahead:
                 raise data
             yield data
 
-    def peek(self, *, keep: bool) -> list[Microbatch]:
+    def peek(self, *, keep: bool) -> Microbatches:
         """The next step's microbatches. With `keep` the step gets these very ones, and otherwise it
         loads its own. An error gives none here, and is raised when the step's turn comes."""
         try:
@@ -30,17 +29,17 @@ class Lookahead:
             self._next = error
         if not isinstance(data := self._next, StepData):
             return []
-        load: Load
         try:
             microbatches = data.load()
-            load = partial(list, microbatches)
         except Exception as error:
-            microbatches, load = [], partial(raise_later, error)
+            if keep:
+                data.load = partial(raise_later, error)
+            return []
         if keep:
-            data.load = load
+            data.load = lambda: microbatches
         return microbatches
 
-    def wrap_next(self, wrapper: Callable[[Load], list[Microbatch]]) -> None:
+    def wrap_next(self, wrapper: Callable[[Load], Microbatches]) -> None:
         """Have the step that was peeked at call `wrapper(load)` in its turn, instead of `load`."""
         if isinstance(data := self._next, StepData):
             data.load = partial(wrapper, data.load)

@@ -1,5 +1,6 @@
 """Validation and prediction: one pass over a dataset, in which every example counts once."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -17,9 +18,12 @@ from onward.metrics.scalars import Means
 from onward.state.progress import Progress
 from onward.state.scoring import scoring
 from onward.state.train_state import TrainState
-from onward.step.loss import Loss
+from onward.step.loss import Loss, Measured, Output
 from onward.torchutil import rng
 from onward.torchutil.tree import detach, to_device
+
+# A GPU is never this many batches behind, so reading older ones doesn't wait.
+_MOST_UNREAD = 1024
 
 
 @dataclass(frozen=True)
@@ -95,11 +99,15 @@ class Evaluator:
 
     def validate(self, data: Data, cancelled: Callable[[], bool] = bool) -> dict[str, float]:
         """Raises Cancelled, on every rank, once `cancelled()` holds."""
-        hooks, means = self._hooks, Means()
+        hooks, means, unread = self._hooks, Means(), deque[Measured]()
         with self._rounds(data, cancelled) as rounds:
             hooks.call("on_validation_start")
             for turn in rounds:
-                self._validate_one(turn, means)
+                unread += self._validate_one(turn)
+                while len(unread) > _MOST_UNREAD:
+                    unread.popleft().add_to(means)
+        for measured in unread:
+            measured.add_to(means)
         figures = means.take(self._batching.world)
         metrics = {f"validation/{key}": value for key, value in figures.items()}
         self.unlogged = metrics
@@ -107,22 +115,25 @@ class Evaluator:
         self.unlogged = {}
         return metrics
 
-    def _validate_one(self, turn: _Round, means: Means) -> None:
-        losses, microbatch, size = self._losses, turn.microbatch, turn.size
-        measured = turn.run(lambda batch: [loss.measure(batch, size, means) for loss in losses])
-        if not self._hooks.overridden["on_validation_step"]:
-            return
-        if microbatch is None or not size:
+    def _validate_one(self, turn: _Round) -> list[Measured]:
+        results = turn.run(lambda batch: [loss.measure(batch, turn.size) for loss in self._losses])
+        if self._hooks.overridden["on_validation_step"]:
+            self._show_to_callbacks(turn, results)
+        return [result.measured for result in results or ()]
+
+    def _show_to_callbacks(self, turn: _Round, results: list[Output]) -> None:
+        if (microbatch := turn.microbatch) is None or not turn.size:
             if idle.size_if_needed():
                 raise InputError(
                     "on_validation_step communicates with the other ranks, but this one has no "
                     "batch left to call it with. Communicate in on_validation_end instead."
                 )
             return
-        pairs = zip(losses, measured, strict=True)
-        named = {loss.name: detach(output.outputs) for loss, output in pairs}
+        pairs = zip(self._losses, results, strict=True)
+        named = {loss.name: detach(result.outputs) for loss, result in pairs}
         batch, outputs = microbatch.batch, named.get("", named)
-        with self._progress.showing_batch(size, measured[0].weight), turn.watched():
+        weight = results[0].measured.weight_for_arithmetic()
+        with self._progress.showing_batch(turn.size, weight), turn.watched():
             self._hooks.call("on_validation_step", batch, outputs, place=microbatch.offset)
 
     def predict(self, data: Data, function: Loss | None) -> list[Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from itertools import starmap
 from typing import Any
 
 from torch import nn
@@ -25,7 +26,7 @@ from onward.state.structure import Structure
 from onward.step.loss import Loss
 from onward.step.objective import Objective, build_objective
 from onward.step.stepper import Stepper
-from onward.torchutil.optimizers import by_name, parameters_of
+from onward.torchutil.optimizers import by_name, parameters_of, turns_of
 from onward.weights import load_weights
 
 
@@ -90,11 +91,15 @@ def _initialise_weights(plan: Plan, world: World) -> None:
 def _objectives(
     run: Run, losses: list[Loss], built: Mapping[str, Any], world: World
 ) -> list[Objective]:
-    optimizers, schedulers = by_name(run.state.optimizer), by_name(run.state.scheduler)
-    fresh, objectives = run.state.step == 0, []
+    turns, schedulers = turns_of(run.state.optimizer), by_name(run.state.scheduler)
+
+    def schedule(name: str, optimizer: Any) -> Schedule:
+        scheduler, fresh = schedulers.get(name), run.state.step == 0
+        own = built[name] if scheduler is None else None
+        return Schedule(optimizer, scheduler, run.max_steps, fresh=fresh, built=own)
+
+    objectives = []
     for turn, loss in enumerate(losses):
-        scheduler = schedulers.get(loss.name)
-        own = built[loss.name] if scheduler is None else None
-        schedule = Schedule(optimizers[loss.name], scheduler, run.max_steps, fresh=fresh, built=own)
-        objectives.append(build_objective(loss, schedule, run.conf, world, turn, len(losses)))
+        schedules = [*starmap(schedule, turns[loss.name].items())]
+        objectives.append(build_objective(loss, schedules, run.conf, world, turn, len(losses)))
     return objectives

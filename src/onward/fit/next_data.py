@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from onward.callbacks.dispatch import Hooks
-from onward.data.batching import Microbatch
-from onward.data.feed import Feed, steps_on
+from onward.data.batching import Microbatches
+from onward.data.feed import Feed, is_prefetched_on, steps_on
 from onward.data.lookahead import Load, Lookahead
 from onward.data.settings import DataSettings
 from onward.distributed import World
@@ -42,7 +42,7 @@ class NextData:
         by_workers = bool(plan.conf.num_workers) and not (
             plan.data.is_stream or feed.gives_host_tensors
         )
-        self._read_ahead = by_workers or plan.device.type == "cuda"
+        self._read_ahead = by_workers or is_prefetched_on(plan.device)
         self._hook_first = hooks.has_users("on_batch_start")
         last = progress.max_steps
         # A finished run may be given more steps. But workers would ask an order that has just as
@@ -82,7 +82,7 @@ class NextData:
             noticing = self._settings.noticing_assignments((saved or {}).get("settings", {}))
             assigned = self._watching.enter_context(noticing)
 
-        def look_again(load: Load) -> list[Microbatch]:
+        def look_again(load: Load) -> Microbatches:
             self._watching.close()
             microbatches = load()
             # If a callback has set the data since, it may have been different at the save too.
@@ -98,10 +98,9 @@ class NextData:
         self.steps.close()
 
 
-def _fingerprint(microbatches: list[Microbatch]) -> Fingerprint:
-    if not microbatches:
+def _fingerprint(microbatches: Microbatches) -> Fingerprint:
+    if (first := next(iter(microbatches), None)) is None:
         return None
-    first = microbatches[0]
     # An object that moves itself to a device, such as a graph, holds its tensors as attributes.
     named = [
         pair

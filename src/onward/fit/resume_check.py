@@ -58,7 +58,7 @@ def start_checks(
 
     what_changed = "; ".join(moved) or "the job was changed"
     file, conditions = TraceFile(plan.run_dir, stack), [setting, differences]
-    return StepTrace(file, findings, run.device, run.step, conditions, what_changed, excuse)
+    return StepTrace(file, findings, run.step, conditions, what_changed, excuse)
 
 
 def _fresh_start(run_state: RunState, attempt: AttemptTracker) -> list[Any]:

@@ -41,7 +41,6 @@ class RunState:
 
     def capture(self, *, trial: bool = False) -> Contents:
         """A `trial` is one that the callbacks must not count as a save."""
-        self.stepper.raise_if_nonfinite()
         return self._capture(self.hooks.collect_states(trial=trial))
 
     def capture_ahead(self) -> Contents | None:

@@ -16,9 +16,11 @@ from onward.errors import collecting_changes, warn
 from onward.fit import folder_start
 from onward.fit.announcements import announce_end, announce_start, announce_upgrade
 from onward.fit.attempt import AttemptTracker
+from onward.fit.before_update import review_by_callbacks
 from onward.fit.checkpointer import Checkpointer, FolderCheckpointer
 from onward.fit.console import Console
 from onward.fit.evaluation import Evaluator
+from onward.fit.figures import Figures
 from onward.fit.first_step import bring_to_first_step
 from onward.fit.fixed_keys import FixedKeys
 from onward.fit.interrupts import Interrupts
@@ -33,6 +35,7 @@ from onward.runfolder.attempts import AttemptFile
 from onward.runfolder.folder import RunFolder
 from onward.state import sections
 from onward.state.progress import Progress
+from onward.step.review import Review
 from onward.step.stepper import Stepper
 
 
@@ -57,6 +60,8 @@ class Fit:
     attempt: AttemptTracker
     interrupts: Interrupts
     trace: NoTrace
+    figures: Figures
+    review: Review | None
     fixed_keys: FixedKeys
 
 
@@ -147,6 +152,8 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
         attempt=attempt,
         interrupts=interrupts,
         trace=trace,
+        figures=Figures(run_state.stepper, run_state.windows, trace),
+        review=review_by_callbacks(hooks, inbox, progress, world),
         fixed_keys=fixed_keys,
     )
 
@@ -178,6 +185,7 @@ def _end_abruptly(fit: Fit, error: BaseException) -> None:
     notes = [*getattr(error, "__notes__", ())]
     if isinstance(error, Exception):
         with suppress(Exception):  # The first error is the one to report.
+            fit.figures.take_in(wait=True)
             fit.trace.flush()
         # A save that is under way holds a state from before the error, and is worth having.
         try:

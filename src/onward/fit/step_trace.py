@@ -6,11 +6,9 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
-import torch
-
 from onward.fit.divergence import Findings, likely_cause
 from onward.runfolder.trace import NO_NORM, Row, TraceFile
-from onward.state.progress import StepResult
+from onward.step.backlog import StepFigures
 from onward.torchutil.tree import digest
 
 _MAX_LAG_SECONDS = 1.0
@@ -22,9 +20,9 @@ _MAX_LAG_SHARE = 1 / 16
 class NoTrace:
     """For a run without a folder, and for every rank but 0."""
 
-    def add(self, result: StepResult) -> None: ...
+    def add(self, figures: StepFigures) -> None: ...
 
-    def flush(self, *, wait: bool = True) -> None: ...
+    def flush(self) -> None: ...
 
     def note_save(self, conditions: Any) -> None: ...
 
@@ -34,7 +32,6 @@ class StepTrace(NoTrace):
         self,
         file: TraceFile,
         findings: Findings,
-        device: torch.device,
         step: int,
         conditions: Any,
         what_changed: str,
@@ -44,9 +41,7 @@ class StepTrace(NoTrace):
         `what_changed`. `excuse` may say why a difference breaks no promise."""
         self._file, self._findings, self._excuse = file, findings, excuse
         self._conditions, self._written, self._confirmed = _number(conditions), step, 0
-        self._pending: list[tuple[Any, Any, Any, int]] = []
-        self._on_their_way: deque[_Rows] = deque()
-        self._rows = _RowsOnGpu if device.type == "cuda" else _Rows
+        self._pending: list[tuple[float, float, float, int]] = []
         self._since_save, self._most_pending, self._deadline = 0, 1.0, 0.0
 
         first = next(file.rows_after(step), None)
@@ -58,23 +53,19 @@ class StepTrace(NoTrace):
     def _is_comparable(self, row: Row) -> bool:
         return row.conditions == self._conditions
 
-    def add(self, result: StepResult) -> None:
-        norm = NO_NORM if result.norm is None else result.norm
-        self._pending.append((result.loss, norm, result.rate, self._conditions))
+    def add(self, figures: StepFigures) -> None:
+        norm = NO_NORM if figures.norm is None else figures.norm
+        self._pending.append((figures.loss, norm, figures.rate, self._conditions))
         if len(self._pending) >= self._most_pending or time.monotonic() >= self._deadline:
-            self.flush(wait=False)
+            self.flush()
 
-    def flush(self, *, wait: bool = True) -> None:
-        """Without `wait`, what a GPU hasn't computed yet is left for a later call."""
-        if self._pending:
-            self._since_save += len(self._pending)
-            self._on_their_way.append(self._rows(self._pending))
-            self._pending = []
+    def flush(self) -> None:
+        rows, before, self._pending = self._pending, self._written, []
+        self._written += len(rows)
+        self._since_save += len(rows)
         self._most_pending = self._since_save * _MAX_LAG_SHARE
         self._deadline = time.monotonic() + _MAX_LAG_SECONDS
-        while self._on_their_way and (wait or self._on_their_way[0].have_arrived()):
-            rows, before = self._on_their_way.popleft().read(), self._written
-            self._written += len(rows)
+        if rows:
             if self._expected:
                 self._compare(before, rows)
             self._file.write_after(before, rows)
@@ -86,7 +77,7 @@ class StepTrace(NoTrace):
 
     def _compare(self, before: int, rows: list[Any]) -> None:
         for step, row in enumerate(rows[: len(self._expected)], before + 1):
-            then, now = self._expected.popleft(), Row._make([*map(float, row[:3]), row[3]])
+            then, now = self._expected.popleft(), Row._make(row)
             if repr(then[:3]) != repr(now[:3]):  # As text, one NaN equals another.
                 self._expected.clear()
                 self._file.end_at(step - 1)
@@ -100,37 +91,3 @@ class StepTrace(NoTrace):
 
 def _number(conditions: Any) -> int:
     return int(digest(conditions)[:16], 16) or 1
-
-
-class _Rows:
-    def __init__(self, rows: list[tuple[Any, ...]]) -> None:
-        self._rows = rows
-
-    def have_arrived(self) -> bool:
-        return True
-
-    def read(self) -> list[Any]:
-        return self._rows
-
-
-class _RowsOnGpu(_Rows):
-    """Their numbers cross to the host in one copy, which nothing waits for."""
-
-    def __init__(self, rows: list[tuple[Any, ...]]) -> None:
-        super().__init__(rows)
-        tensors = [value.detach().reshape(()) for row in rows for value in row if _is_on_gpu(value)]
-        packed = torch.stack(tensors) if tensors else torch.empty(0, device="cpu")
-        self._values = packed.to("cpu", non_blocking=True)
-        self._event = torch.cuda.current_stream().record_event()
-
-    def have_arrived(self) -> bool:
-        return bool(self._event.query())
-
-    def read(self) -> list[Any]:
-        self._event.synchronize()
-        values = iter(self._values.tolist())
-        return [[next(values) if _is_on_gpu(v) else v for v in row] for row in self._rows]
-
-
-def _is_on_gpu(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_cuda

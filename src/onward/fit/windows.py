@@ -5,7 +5,7 @@ from typing import Any
 
 from onward.distributed import World
 from onward.metrics.scalars import Means
-from onward.state.progress import StepResult
+from onward.step.backlog import StepFigures
 from onward.step.stepper import Stepper
 
 
@@ -14,14 +14,13 @@ class Windows:
         self._stepper, self._world = stepper, world
         self._means = {"summary": Means(), "console": Means()}
 
-    def add(self, result: StepResult) -> None:
-        for means in result.means:
+    def add(self, figures: StepFigures) -> None:
+        for means in figures.means:
             for window in self._means.values():
                 window.merge(means)
 
     def take(self, window: str) -> dict[str, float]:
         """The figures over all ranks. That window then starts again."""
-        self._stepper.raise_if_nonfinite()
         figures = self._means[window].take(self._world)
         for key, value in self._stepper.gauges().items():
             figures.setdefault(key, value)
@@ -31,7 +30,7 @@ class Windows:
         return bool(self._means[window].sums)
 
     def state_dict(self) -> list[Any]:
-        return self._world.gather({name: means.on_host() for name, means in self._means.items()})
+        return self._world.gather({name: dict(means.sums) for name, means in self._means.items()})
 
     def load_state_dict(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
         for name in self._means:

@@ -269,7 +269,7 @@ class ConstraintRecorder(_Recorder):
             lockstep=False,
         )
         with closing(open_feed(self._data, batching).steps(run.step - 1, run.step)) as steps:
-            return to_device(next(steps).load()[0].batch, run.device)
+            return to_device(next(iter(next(steps).load())).batch, run.device)
 
 
 def _by_term(batch: Any, result: Any) -> Mapping[str, Fields]:

@@ -8,23 +8,18 @@ from typing import Any, Protocol
 
 from onward.conf import Cadence, StopCriterionConf, TrainingConf
 from onward.data.batching import StepData
-from onward.metrics.scalars import Means, Scalar
+from onward.metrics.scalars import Scalar
 from onward.state.train_state import TrainState
 
 
 class StepResult:
-    """What came of a step, over all ranks but for `means`."""
+    """What is known of a step at once, over all ranks."""
 
     updated = False
+    skipped = False
+    """Whether an update was left out on purpose: by a callback, or for `skip_steps`."""
     weight: Scalar = 0
     images = videos = 0
-    # For the trace: the weighted losses, and the first gradient norm and learning rate.
-    loss: Scalar = 0.0
-    norm: Scalar | None = None
-    rate: Scalar = 0.0
-
-    def __init__(self) -> None:
-        self.means: list[Means] = []
 
 
 class PendingUpdate(Protocol):
@@ -61,7 +56,7 @@ class Progress:
         self._resumed: tuple[Mapping[str, Any], StopCriterionConf] | None = None
         self.epoch, self.ends_epoch, self.updated = 0, False, False
         self.examples = 0
-        self.weight: Scalar = 0
+        self._weight: Scalar = 0
         self.pending_update: PendingUpdate | None = None
         self.validation_set = ""
         self.examples_since_start = 0
@@ -75,6 +70,11 @@ class Progress:
         """While the tasks after a step are under way, those that it has had. A run that must leave
         during a validation is saved in that state."""
         self._clock = time.perf_counter()
+
+    @property
+    def weight(self) -> Scalar:
+        """A copy, since a tensor may lie in the buffer of scalars that the log is made from."""
+        return self._weight + 0
 
     @property
     def _max_epochs(self) -> int | None:
@@ -113,7 +113,7 @@ class Progress:
         )
         self._state.step += 1
         self.position, self.ends_epoch = data.position, data.ends_epoch
-        self.updated, self.weight = result.updated, result.weight
+        self.updated, self._weight = result.updated, result.weight
         self.examples_since_start += data.examples
         self._find_reason()
 
@@ -154,11 +154,11 @@ class Progress:
     @contextmanager
     def showing_batch(self, examples: int, weight: Scalar) -> Iterator[None]:
         """For the length of the block, a validation's batch stands in for the step."""
-        of_step, self.examples, self.weight = (self.examples, self.weight), examples, weight
+        of_step, self.examples, self._weight = (self.examples, self._weight), examples, weight
         try:
             yield
         finally:
-            self.examples, self.weight = of_step
+            self.examples, self._weight = of_step
 
     def state_dict(self, stop: StopCriterionConf) -> dict[str, Any]:
         return {

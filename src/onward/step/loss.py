@@ -1,6 +1,6 @@
 """Calling the user's loss function and making sense of what it returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from torch import nn
 
 from onward.conf import TrainingConf
 from onward.errors import InputError
+from onward.metrics.deferred import Deferred, ScalarBuffer
 from onward.metrics.scalars import Means, Scalar, as_scalar
 
 LossFn = Callable[[Any, Any], Any]
@@ -16,26 +17,44 @@ LossFn = Callable[[Any, Any], Any]
 _RESERVED = ("loss", "weight", "outputs", "num_images", "num_videos")
 
 
-def match_losses(loss_fn: Any, optimizers: Mapping[str, Any]) -> dict[str, LossFn]:
-    """Each optimizer's loss function, in the order of their turns."""
+def match_losses(loss_fn: Any, turns: Collection[str]) -> dict[str, LossFn]:
+    """The loss function of each of the optimizers' `turns`, in their order."""
     given = dict(loss_fn) if isinstance(loss_fn, Mapping) else {"": loss_fn}
-    if given.keys() != optimizers.keys():
-        shown = ["a single one" if "" in part else f"{[*part]}" for part in (optimizers, given)]
+    if given.keys() != {*turns}:
+        shown = ["a single one" if "" in part else f"{[*part]}" for part in (turns, given)]
         raise InputError(
             "optimizer and loss_fn must be one of each, or dicts with the same keys. "
-            f"The optimizers are {shown[0]}, and the loss functions {shown[1]}."
+            f"The optimizers are {shown[0]}, and the loss functions {shown[1]}. "
+            "Optimizers that share one loss go in a list."
         )
     if not all(map(callable, given.values())):
         raise InputError(f"loss_fn must be a function of (model, batch), not {loss_fn!r}.")
-    return {name: given[name] for name in optimizers}
+    return {name: given[name] for name in turns}
+
+
+@dataclass(slots=True)
+class Measured:
+    """A batch's numbers, cut off from their graph."""
+
+    weight: Scalar
+    figures: dict[str, Scalar]
+    """By their keys in the log. The loss comes first, and a dummy has none."""
+
+    def add_to(self, means: Means) -> float:
+        """Returns the loss times its weight. On a GPU this waits for the numbers."""
+        if type(self.weight) is Deferred:
+            self.weight = _checked_weight(float(self.weight))
+        weighted = [means.add(key, float(x), self.weight) for key, x in self.figures.items()]
+        return weighted[0] if weighted else 0.0
+
+    def weight_for_arithmetic(self) -> Scalar:
+        return self.weight.tensor if type(self.weight) is Deferred else self.weight
 
 
 @dataclass(slots=True)
 class Output:
     loss: Any
-    total: Scalar
-    """The loss times its weight, cut off from its graph."""
-    weight: Scalar
+    measured: Measured
     outputs: Any = None
     images: int = 0
     videos: int = 0
@@ -44,7 +63,7 @@ class Output:
 class Loss:
     """One of the user's loss functions, under autocast if that is on.
 
-    On the kind of device `deferred_on`, the numbers that it returns are read only when due.
+    On the kind of device `deferred_on`, the numbers that it returns are read only later.
     """
 
     def __init__(
@@ -58,7 +77,8 @@ class Loss:
     ) -> None:
         self.name, self._function, self._model = name, function, model
         self.device, self.defers = device, device.type == deferred_on
-        self._deferred_on = deferred_on
+        self._deferred_on = deferred_on if self.defers else None
+        self.scalars = ScalarBuffer(device)
         self.prefix = f"{name}/" if name else ""
         self._key = f"{self.prefix}loss"
         self._conf = conf  # on_fit_start may yet choose the precision.
@@ -69,15 +89,21 @@ class Loss:
         with torch.autocast(self.device.type, getattr(torch, self._conf.amp_dtype)):
             return self._function(self._model, batch)
 
-    def measure(self, batch: Any, examples: int, means: Means) -> Output:
-        """Evaluate a batch, and add its scalars to `means`. With 0 examples it is a dummy."""
+    def measure(self, batch: Any, examples: int) -> Output:
+        """With 0 examples the batch is a dummy."""
         result = self.call(batch)
         if isinstance(result, torch.Tensor):
-            total = means.add(self._key, as_scalar(result, "The loss", self._deferred_on), examples)
-            return Output(result, total, examples)
-        return self._read(result, examples, means)
+            figures = {self._key: as_scalar(result, "The loss", self._deferred_on)}
+            output = Output(result, Measured(examples, figures))
+        else:
+            output = self._read(result, examples)
+        if self.defers:
+            weight, figures = output.measured.weight, output.measured.figures
+            weight, *values = self.scalars.collect([weight, *figures.values()])
+            output.measured = Measured(weight, dict(zip(figures, values, strict=True)))
+        return output
 
-    def _read(self, result: Any, examples: int, means: Means) -> Output:
+    def _read(self, result: Any, examples: int) -> Output:
         if not isinstance(result, Mapping) or "loss" not in result:
             found = (
                 f"the keys {[*result]}" if isinstance(result, Mapping) else type(result).__name__
@@ -88,15 +114,21 @@ class Loss:
             )
         loss = result["loss"]
         if not examples:
-            return Output(loss, 0.0, 0)
+            return Output(loss, Measured(0, {}))
         given = result.get("weight", examples)
         weight = as_scalar(given, 'The "weight" from loss_fn', self._deferred_on)
-        if not isinstance(weight, torch.Tensor) and not 0 <= weight < float("inf"):
-            raise InputError(f'The "weight" from loss_fn must be 0 or more, not {weight}.')
-        total = means.add(self._key, as_scalar(loss, "The loss", self._deferred_on), weight)
+        if not isinstance(weight, torch.Tensor):
+            _checked_weight(weight)
+        figures = {self._key: as_scalar(loss, "The loss", self._deferred_on)}
         for key, other in result.items():
             if key not in _RESERVED:
                 name = f'{key!r} from loss_fn (which is logged; other things go under "outputs")'
-                means.add(f"{self.prefix}{key}", as_scalar(other, name, self._deferred_on), weight)
+                figures[f"{self.prefix}{key}"] = as_scalar(other, name, self._deferred_on)
         images, videos = int(result.get("num_images", 0)), int(result.get("num_videos", 0))
-        return Output(loss, total, weight, result.get("outputs"), images, videos)
+        return Output(loss, Measured(weight, figures), result.get("outputs"), images, videos)
+
+
+def _checked_weight(weight: float) -> float:
+    if not 0 <= weight < float("inf"):
+        raise InputError(f'The "weight" from loss_fn must be 0 or more, not {weight}.')
+    return weight

@@ -1,20 +1,24 @@
-"""One loss with its optimizer: the parts of a step, and which of each kind a job gets."""
+"""One loss with its optimizers: the parts of a step, and which of each kind a job gets."""
 
 from dataclasses import dataclass
 from functools import partial
 
+from torch import Tensor
+
 from onward.conf import TrainingConf
-from onward.data.batching import Microbatch
+from onward.data.batching import Microbatches
 from onward.distributed import World, is_sharded
 from onward.state.schedule import Schedule
 from onward.step.gradient_check import DeferredGradientCheck, GradientCheck
+from onward.step.gradients import gradients_of
 from onward.step.loss import Loss
 from onward.step.loss_scale import LossScale, Unscaled
 from onward.step.passes import Passes
 from onward.step.reduction import Reduction, reduction_for
-from onward.step.tally import Tally
+from onward.step.review import Review, Reviewed
+from onward.step.tally import Tally, Verdict
 from onward.step.update import ClosureUpdate, Update
-from onward.torchutil.optimizers import needs_closure, parameters_of
+from onward.torchutil.optimizers import needs_closure
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,18 +29,38 @@ class Objective:
     check: GradientCheck
     scale: Unscaled
     update: Update
+    conf: TrainingConf
+    turn: int
 
-    def optimize(self, step: int, microbatches: list[Microbatch], examples: int) -> Tally:
-        return self.update.apply(step, partial(self._evaluate, step, microbatches, examples))
+    def optimize(
+        self, step: int, microbatches: Microbatches, examples: int, review: Review | None
+    ) -> Tally:
+        evaluate = partial(self._evaluate, step, microbatches, examples)
+        return self.update.apply(step, evaluate, review)
 
-    def _evaluate(self, step: int, microbatches: list[Microbatch], examples: int) -> Tally:
+    def _evaluate(
+        self, step: int, microbatches: Microbatches, examples: int, review: Review | None
+    ) -> Tally:
         """Leave in `.grad` the clipped gradient of the weighted mean over the whole step."""
         parameters = self.update.parameters()
         self.reduction.begin(parameters)
         tally = self.passes.run(step, microbatches, examples)
-        self.check(step, [found for p in parameters if (found := p.grad) is not None], tally)
+        self.check.normalise(found := gradients_of(parameters), tally)
+        if tally.verdict is Verdict.EMPTY:
+            return tally
+        if review is not None:
+            self._submit(review, parameters, tally)
+            found = gradients_of(parameters)  # A callback may have replaced some.
+        self.check.judge_and_clip(found, tally)
         self.scale.adjust(tally, examples)
         return tally
+
+    def _submit(self, review: Review, parameters: list[Tensor], tally: Tally) -> None:
+        if may_skip(self.conf):  # An update that is left out anyway is none of its business.
+            self.check.judge(gradients_of(parameters), tally)
+        reviewed = Reviewed(self.loss, self.turn, parameters, tally)
+        if tally.verdict is Verdict.APPLY and not review(reviewed):
+            tally.verdict = Verdict.SKIPPED
 
 
 def uses_float16(conf: TrainingConf) -> bool:
@@ -48,23 +72,17 @@ def may_skip(conf: TrainingConf) -> bool:
 
 
 def build_objective(
-    loss: Loss, schedule: Schedule, conf: TrainingConf, world: World, turn: int, turns: int
+    loss: Loss, schedules: list[Schedule], conf: TrainingConf, world: World, turn: int, turns: int
 ) -> Objective:
     """`turn` is this objective's place among the job's `turns` of them."""
-    device, parameters = loss.device, parameters_of(schedule.optimizer)
-    reduction = reduction_for(parameters, world, device, exclusive=turns > 1)
+    closure = needs_closure(schedules[0].optimizer)
+    update = (ClosureUpdate if closure else Update)(schedules, conf, turn, loss.device, world.size)
+    parameters = update.parameters()
+    reduction = reduction_for(parameters, world, loss, exclusive=turns > 1)
     scale = LossScale(conf.amp_init_scale) if uses_float16(conf) else Unscaled()
-    closure = needs_closure(schedule.optimizer)
-    update = ClosureUpdate if closure else Update
     # A loss scale and a search along a line both need the numbers at once.
     deferred = loss.defers and not (uses_float16(conf) or closure)
-    check = DeferredGradientCheck if deferred else GradientCheck
     on_host = not (loss.defers or any(map(is_sharded, parameters)))
-    return Objective(
-        loss,
-        Passes(loss, reduction, scale, conf, turn),
-        reduction,
-        check(conf, device, on_host=on_host),
-        scale,
-        update(schedule, conf, turn, device, world.size),
-    )
+    check = (DeferredGradientCheck if deferred else GradientCheck)(conf, loss, on_host=on_host)
+    passes = Passes(loss, reduction, scale, conf, turn)
+    return Objective(loss, passes, reduction, check, scale, update, conf, turn)

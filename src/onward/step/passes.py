@@ -5,14 +5,13 @@ from typing import Any
 import torch
 
 from onward.conf import TrainingConf
-from onward.data.batching import Microbatch
+from onward.data.batching import Microbatches
 from onward.errors import InputError
 from onward.metrics.scalars import Scalar
-from onward.step import gradients
 from onward.step.loss import Loss
 from onward.step.loss_scale import Unscaled
 from onward.step.reduction import Reduction
-from onward.step.tally import Tally
+from onward.step.tally import Share, Tally
 from onward.torchutil import rng
 
 _FORWARD = rng.Purpose.FORWARD
@@ -27,43 +26,56 @@ class Passes:
         self._loss, self._reduction, self._scale = loss, reduction, scale
         self._conf, self._turn = conf, turn  # A callback may change the seed.
 
-    def run(self, step: int, microbatches: list[Microbatch], examples: int) -> Tally:
+    def run(self, step: int, microbatches: Microbatches, examples: int) -> Tally:
         """Leave in `.grad` the weighted sum over all ranks, divided by the tally's `divisor`."""
         loss, reduction, scale, tally = self._loss, self._reduction, self._scale.value, Tally()
         # The total weight isn't known until the end, so divide by a guess and correct it then.
         guess = examples * self._scale.weight_per_example
-        known_at_once = reduction.ranks == len(microbatches) == 1 and not loss.defers
-        share = None
+        # The reduction over ranks is a mean, where a sum is wanted.
+        times = reduction.ranks * scale
+        alone = reduction.ranks == len(microbatches) == 1
+        share, tally.divisor = None, guess / scale
         for microbatch in microbatches:
             if share is not None:
                 reduction.accumulate(share)
             seed = rng.derive(self._conf.seed, _FORWARD, step, microbatch.offset, self._turn)
             rng.seed_all(seed, loss.device)
-            output = loss.measure(microbatch.batch, microbatch.size, tally.means)
+            output = loss.measure(microbatch.batch, microbatch.size)
             tally.add(microbatch, output)
-            if known_at_once:
-                guess = output.weight or guess
-            # The reduction over ranks is a mean, where a sum is wanted.
-            share = self._share(output.loss, output.weight * (reduction.ranks * scale) / guess)
+            weight = output.measured.weight_for_arithmetic()
+            if not isinstance(weight, torch.Tensor):
+                if alone and weight:  # Then there is nothing to guess.
+                    guess, tally.divisor = weight, weight / scale
+                share = self._share(output.loss, weight * times / guess)
+            elif alone and scale == 1:
+                share, tally.divisor = Share(_differentiable(output.loss), None, weight), None
+            else:
+                share = _share_on_device(output.loss, weight, times / guess)
             del output  # Its outputs would hold memory through the backward pass.
         reduction.finish(share, tally)
-        tally.divisor = guess / scale
         return tally
 
-    def _share(self, loss: Any, factor: Scalar) -> torch.Tensor | None:
-        """What to differentiate for one microbatch; None if it adds nothing."""
-        deferred = isinstance(factor, torch.Tensor)
-        if not deferred and factor == 0 and not self._reduction.needs_every_pass:
+    def _share(self, loss: Any, factor: float) -> Share | None:
+        """None if the microbatch adds nothing, and nobody else counts on its backward pass."""
+        if factor == 0 and not self._reduction.needs_every_pass:
             return None
-        if not isinstance(loss, torch.Tensor) or not loss.requires_grad:
-            raise InputError(
-                "The loss doesn't depend on any trainable parameter. loss_fn must return the "
-                "tensor itself, without .item(), .detach() or torch.no_grad()."
-            )
-        if not deferred and factor == 1:
-            return loss
+        loss = _differentiable(loss)
+        if factor == 1:
+            return Share(loss, None, None)
         # A loss scale doesn't fit in float16.
-        share: torch.Tensor = (loss.float() if loss.element_size() < 4 else loss) * factor
-        if deferred or factor == 0:
-            gradients.gate(share, torch.as_tensor(factor > 0))
-        return share
+        seed = torch.ones_like(loss, dtype=torch.promote_types(loss.dtype, torch.float32)) * factor
+        return Share(loss, seed, None if factor else torch.zeros((), device="cpu"))
+
+
+def _share_on_device(loss: Any, weight: Scalar, factor: float) -> Share:
+    loss, seed = _differentiable(loss), weight * factor
+    return Share(loss, seed.view(loss.shape) if loss.dim() else seed, weight)
+
+
+def _differentiable(loss: Any) -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or not loss.requires_grad:
+        raise InputError(
+            "The loss doesn't depend on any trainable parameter. loss_fn must return the "
+            "tensor itself, without .item(), .detach() or torch.no_grad()."
+        )
+    return loss

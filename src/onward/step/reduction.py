@@ -8,8 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from onward.distributed import World, is_sharded
-from onward.metrics.scalars import Scalar, as_scalar
-from onward.step.tally import Tally
+from onward.metrics.scalars import Scalar
+from onward.step.gate import Gate, gate_in_graph
+from onward.step.loss import Loss
+from onward.step.tally import Share, Tally
 from onward.torchutil.private import backward
 
 _HOST = torch.device("cpu")
@@ -25,35 +27,43 @@ class Reduction:
     ranks = 1
 
     def __init__(self, *, exclusive: bool, sharded: bool) -> None:
-        self._exclusive = exclusive
+        self._exclusive, self._gate = exclusive, None if sharded else Gate()
         self.needs_every_pass = sharded
         """Whether a microbatch that adds nothing must have its backward pass all the same."""
+        self._parameters: Sequence[Tensor] = ()
         self._inputs: list[Tensor] | None = None
 
     def begin(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
         for parameter in parameters:
             parameter.grad = None
         if self._exclusive:
             self._inputs = [parameter for parameter in parameters if parameter.requires_grad]
 
-    def accumulate(self, loss: Tensor) -> None:
+    def accumulate(self, share: Share) -> None:
         """The backward pass of any microbatch but the last."""
-        backward(loss, self._inputs)
+        loss, seed, weight = share
+        if weight is None:
+            backward(loss, self._inputs, seed)
+        elif self._gate is None:
+            gate_in_graph(loss, weight)
+            backward(loss, self._inputs, seed)
+        else:
+            with self._gate.around_backward(loss, weight, self._parameters):
+                backward(loss, self._inputs, seed)
 
-    def finish(self, loss: Tensor | None, tally: Tally) -> None:
+    def finish(self, share: Share | None, tally: Tally) -> None:
         """The last one, if it has one. Then `.grad` is the ranks' mean, and `tally` their sum."""
-        if loss is not None:
-            backward(loss, self._inputs)
+        if share is not None:
+            self.accumulate(share)
 
 
 class Replicas(Reduction):
     """DDP averages the gradients of whole parameters, during the last backward pass."""
 
-    def __init__(
-        self, world: World, device: torch.device, *, exclusive: bool, sharded: bool
-    ) -> None:
+    def __init__(self, world: World, loss: Loss, *, exclusive: bool, sharded: bool) -> None:
         super().__init__(exclusive=exclusive, sharded=sharded)
-        self.ranks, self._host_group, self._device = world.size, world.group, device
+        self.ranks, self._host_group, self._loss = world.size, world.group, loss
         self._ids: list[int] = []
         self._ddp: Any = None
 
@@ -74,33 +84,40 @@ class Replicas(Reduction):
                 gradient_as_bucket_view=True,
             )
 
-    def finish(self, loss: Tensor | None, tally: Tally) -> None:
-        sums, inputs = self._start_sums(tally), self._inputs
+    def finish(self, share: Share | None, tally: Tally) -> None:
+        add_sums, inputs = self._start_sums(tally), self._inputs
+        loss, seed, weight = share or (None, None, None)
+        if loss is not None and weight is not None:
+            gate_in_graph(loss, weight)
         if self._ddp is not None:
             self._ddp.module.use_spare()
             loss = self._ddp(loss)
             inputs = inputs and [*inputs, self._ddp.module.anchor]
         if loss is not None:
-            backward(loss, inputs)
-        tally.total, tally.weight, *counts = sums()
+            backward(loss, inputs, seed)
+        total, weight, *counts = add_sums()
+        tally.cover_all_ranks(total, weight)
         tally.images, tally.videos = map(int, counts)
 
     def _start_sums(self, tally: Tally) -> Callable[[], list[Scalar]]:
-        amounts, counts = [tally.total, tally.weight], [tally.images, tally.videos]
-        if self._device == _HOST:
-            return _start_sum([*amounts, *counts], _HOST)
+        loss, counts = self._loss, [tally.images, tally.videos]
+        if not loss.defers:
+            tally.read()
+            on_host = _start_sum([tally.total, tally.weight, *counts], _HOST, self._host_group)
+            return lambda: on_host().tolist()
         # The record needs its counts at once, so they mustn't pass through a GPU.
-        sums = _start_sum(amounts, self._device), _start_sum(counts, _HOST, self._host_group)
-        return lambda: sums[0]() + sums[1]()
+        amounts = _start_sum([tally.total_on_device(), tally.weight], loss.device)
+        counted = _start_sum(counts, _HOST, self._host_group)
+        return lambda: loss.scalars.collect(amounts().unbind()) + counted().tolist()
 
 
 def reduction_for(
-    parameters: Sequence[Tensor], world: World, device: torch.device, *, exclusive: bool
+    parameters: Sequence[Tensor], world: World, loss: Loss, *, exclusive: bool
 ) -> Reduction:
     sharded = any(map(is_sharded, parameters))
     if world.size == 1:
         return Reduction(exclusive=exclusive, sharded=sharded)
-    return Replicas(world, device, exclusive=exclusive, sharded=sharded)
+    return Replicas(world, loss, exclusive=exclusive, sharded=sharded)
 
 
 class _Holder(nn.Module):
@@ -135,7 +152,7 @@ class _Holder(nn.Module):
 
 def _start_sum(
     values: Sequence[Scalar], device: torch.device, group: Any = None
-) -> Callable[[], list[Scalar]]:
+) -> Callable[[], Tensor]:
     """Begin adding up `values` over the ranks. Calling the result gives the sums."""
     if device.type == "cpu":
         packed = torch.tensor([*map(float, values)], dtype=torch.float64, device=device)
@@ -144,8 +161,8 @@ def _start_sum(
         packed = torch.stack([zero + value for value in values])
     pending = dist.all_reduce(packed, group=group, async_op=True)
 
-    def finish() -> list[Scalar]:
+    def finish() -> Tensor:
         pending.wait()
-        return [as_scalar(value, "A sum") for value in packed.unbind()]
+        return packed
 
     return finish

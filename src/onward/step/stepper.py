@@ -4,16 +4,20 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from torch import Tensor
+
 from onward.checkpoint.stats import RECORD_KEYS
 from onward.conf import TrainingConf
-from onward.data.batching import Microbatch
+from onward.data.batching import Microbatches
 from onward.distributed.world import World, broadcast_from_first
 from onward.errors import NonFiniteError, some
-from onward.metrics.scalars import as_scalar
+from onward.metrics.scalars import Scalar
 from onward.state.inventory import replicated_modules
 from onward.state.progress import StepResult
 from onward.state.train_state import TrainState
+from onward.step.backlog import Backlog, StepFigures
 from onward.step.objective import Objective, may_skip
+from onward.step.review import Review
 from onward.step.tally import Tally, Verdict
 from onward.torchutil.modules import Buffers
 
@@ -33,59 +37,75 @@ class Stepper:
         self._buffers = Buffers(replicated_modules(state).values(), ignore=RECORD_KEYS)
         self._skipped_steps = 0
         self._rates: list[list[Any]] = [[] for _ in objectives]
+        self._on_device = [item.loss.scalars for item in objectives if item.loss.defers]
+        self.backlog = Backlog()
 
-    def step(self, microbatches: list[Microbatch], examples: int) -> StepResult:
-        state, result, skipped = self._state, StepResult(), False
+    def step(self, microbatches: Microbatches, examples: int, review: Review | None) -> StepResult:
+        state, result, left_out = self._state, StepResult(), False
+        figures = StepFigures(state.step)
         if state.average is not None:
             state.average.include_unfrozen()
         for turn, objective in enumerate(self._objectives):
             self._rates[turn] = objective.update.rates()
             if len(self._objectives) > 1 and _is_frozen(objective):
                 continue
-            buffers = self._buffers.copies() if may_skip(self._conf) else []
-            tally = objective.optimize(state.step, microbatches, examples)
+            buffers = self._buffers.copies() if review or may_skip(self._conf) else []
+            tally = objective.optimize(state.step, microbatches, examples, review)
             if tally.verdict is Verdict.APPLY:
                 result.updated = True
                 # The turns see the same batches, so these count once.
                 result.images = max(result.images, tally.images)
                 result.videos = max(result.videos, tally.videos)
             elif tally.verdict is not Verdict.EMPTY:
-                self._skip(tally, buffers)
-                skipped = True
-            if tally.verdict is Verdict.APPLY or math.isfinite(tally.total):
-                if tally.norm is not None:
-                    self._add_norm(objective, tally)
-                result.means.append(tally.means)
+                self._leave_out(tally, buffers)
+                left_out = True
+                result.skipped |= tally.verdict is Verdict.SKIPPED
+            figures.turns.append((turn, tally, self._norm_key(objective)))
             if turn == 0:
-                result.weight, result.loss, result.norm = tally.weight, tally.total, tally.norm
-                result.rate = self._rates[0][0] if self._rates[0] else 0.0
-            else:
-                result.loss = result.loss + tally.total
+                result.weight, figures.rate = tally.weight, self._first_rate()
 
         if self._world.size > 1:
             # Rank 0's buffers are the ones that are saved, so all go on from those, as in DDP.
             broadcast_from_first(self._buffers)
         if result.updated and state.average is not None:
             state.average.update()
-        self._skipped_steps += skipped
+        self._skipped_steps += left_out
+        if self._on_device:
+            figures.awaited = [item.newest for item in self._on_device if item.newest]
+        self.backlog.add(figures)
         return result
 
-    def _skip(self, tally: Tally, buffers: list[Any]) -> None:
+    def pass_over(self) -> StepResult:
+        """A step that runs no pass, and so leaves the model as it is."""
+        for turn, objective in enumerate(self._objectives):
+            self._rates[turn] = objective.update.rates()
+            objective.reduction.begin(objective.update.parameters())  # which drops the gradients
+        self._skipped_steps += 1
+        self.backlog.add(StepFigures(self._state.step))
+        result = StepResult()
+        result.skipped = True
+        return result
+
+    def _leave_out(self, tally: Tally, buffers: list[Any]) -> None:
         if tally.verdict is Verdict.NONFINITE and self._conf.on_nonfinite != "skip":
             raise self._nonfinite(self._state.step, tally)
         # The forward pass may have put NaN into running statistics.
         self._buffers.put_back(buffers)
 
-    def _add_norm(self, objective: Objective, tally: Tally) -> None:
-        shown = self._conf.monitor_grad_clip and self._conf.grad_clip_max_norm is not None
-        if shown and self._world.rank == 0:  # once, not once a rank
-            tally.means.add(f"{objective.loss.prefix}grad_norm", as_scalar(tally.norm, "A norm"), 1)
+    def _norm_key(self, objective: Objective) -> str | None:
+        shown = self._conf.grad_clip_max_norm is not None and self._conf.monitor_grad_clip
+        once = self._world.rank == 0  # and not once a rank
+        return f"{objective.loss.prefix}grad_norm" if shown and once else None
+
+    def _first_rate(self) -> Scalar:
+        loss, rate = self._objectives[0].loss, self._rates[0][0] if self._rates[0] else 0.0
+        on_device = loss.defers and isinstance(rate, Tensor) and rate.device == loss.device
+        return loss.scalars.collect([rate])[0] if on_device else rate
 
     def raise_if_nonfinite(self) -> None:
-        """Wait for the verdicts that a GPU deferred. Call this before logging or saving."""
-        missed = [objective.check.first_missed() for objective in self._objectives]
-        if steps := [step for step in missed if step is not None]:
-            raise self._nonfinite(min(steps), None)
+        """For the verdicts that a GPU deferred, as far as the backlog has handed them on."""
+        if (step := self.backlog.first_nonfinite) is not None:
+            raise self._nonfinite(step, None)
 
     def _nonfinite(self, step: int, tally: Tally | None) -> NonFiniteError:
         what, where, indices = "loss or its gradient", "", self._indices_of(step)
@@ -119,7 +139,8 @@ class Stepper:
             "rates": self._rates,
             "objectives": {
                 objective.loss.name: {
-                    "schedule": objective.update.schedule.state_dict(),
+                    "schedule": objective.update.schedules[0].state_dict(),
+                    "further_schedules": [s.state_dict() for s in objective.update.schedules[1:]],
                     "scale": objective.scale.state_dict(),
                 }
                 for objective in self._objectives
@@ -130,7 +151,9 @@ class Stepper:
         self._skipped_steps, self._rates = state["skipped"], state["rates"]
         for objective in self._objectives:
             saved = state["objectives"][objective.loss.name]
-            objective.update.schedule.load_state_dict(saved["schedule"], in_place=in_place)
+            states = saved["schedule"], *saved.get("further_schedules", ())
+            for schedule, own in zip(objective.update.schedules, states, strict=True):
+                schedule.load_state_dict(own, in_place=in_place)
             if saved["scale"] is not None:
                 objective.scale.load_state_dict(saved["scale"])
 

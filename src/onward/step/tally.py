@@ -1,10 +1,15 @@
 """What the parts of a step hand to each other, beside the gradient."""
 
 from enum import Enum, auto
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 from onward.data.batching import Microbatch
+from onward.metrics.deferred import Deferred
 from onward.metrics.scalars import Means, Scalar
-from onward.step.loss import Output
+from onward.step.loss import Measured, Output
 
 
 class Verdict(Enum):
@@ -12,31 +17,77 @@ class Verdict(Enum):
     EMPTY = auto()  # The step has no weight at all.
     OVERFLOW = auto()
     NONFINITE = auto()
+    SKIPPED = auto()  # by a callback
+
+
+class Share(NamedTuple):
+    """A microbatch's part in the gradient: that of `loss`, times `seed` if there is one."""
+
+    loss: Tensor
+    seed: Tensor | None
+    weight: Tensor | None
+    """If it may be 0. Then the microbatch must add nothing, whatever its gradient is."""
 
 
 class Tally:
-    """The sums over one evaluation of a loss. After the reduction, they cover all ranks."""
+    """The sums over one evaluation of a loss. After the reduction, they cover all ranks.
 
-    total: Scalar = 0.0
+    Before `read`, only the counts and the weight are known, and the weight may be a tensor.
+    """
+
+    total = 0.0
     """The weighted losses."""
     weight: Scalar = 0
     images = videos = 0
-    divisor: Scalar = 1.0
-    """What the gradient has been divided by so far."""
+    divisor: float | None = None
+    """What the gradient has been divided by so far. None stands for the weight itself."""
     norm: Scalar | None = None
     """The gradient's norm before clipping, if it was computed."""
     verdict = Verdict.APPLY
     """The same on every rank."""
+    _over_ranks: tuple[Scalar, Scalar] | None = None
 
     def __init__(self) -> None:
         self.means = Means()
         """This rank's figures for the log."""
-        self.losses: list[tuple[int, int, Scalar]] = []
+        self.losses: list[tuple[int, int, float]] = []
         """The offset, the size and the weighted loss of each of this rank's microbatches."""
+        self._unread: list[tuple[int, int, Measured]] = []
 
     def add(self, microbatch: Microbatch, output: Output) -> None:
-        self.losses.append((microbatch.offset, microbatch.size, output.total))
-        self.total += output.total
-        self.weight += output.weight
+        weight = output.measured.weight_for_arithmetic()
+        self.weight = self.weight + weight if self._unread else weight
+        self._unread.append((microbatch.offset, microbatch.size, output.measured))
         self.images += output.images
         self.videos += output.videos
+
+    def total_on_device(self) -> Scalar:
+        """This rank's, without waiting for it."""
+        total: Scalar = 0.0
+        for _, _, measured in self._unread:
+            loss, weight = next(iter(measured.figures.values()), 0.0), measured.weight
+            loss = loss.tensor if type(loss) is Deferred else loss
+            if type(weight) is Deferred:
+                total = total + torch.where(weight.tensor > 0, loss * weight.tensor, 0.0)
+            elif weight:
+                total = total + loss * weight
+        return total
+
+    def cover_all_ranks(self, total: Scalar, weight: Scalar) -> None:
+        self._over_ranks = total, weight
+        self.weight = weight.tensor if type(weight) is Deferred else weight
+
+    def read(self) -> None:
+        """Make every number a Python one. On a GPU this waits until they have arrived."""
+        if self._unread:
+            self.weight = 0
+            for offset, size, measured in self._unread:
+                loss = measured.add_to(self.means)
+                self.losses.append((offset, size, loss))
+                self.total += loss
+                self.weight += measured.weight
+            self._unread.clear()
+        if self._over_ranks is not None:
+            self.total, self.weight = map(float, self._over_ranks)
+        if self.norm is not None:
+            self.norm = float(self.norm)

@@ -1,47 +1,58 @@
-"""The third part of a step: the optimizer's update, and its schedule's."""
+"""The third part of a step: the optimizers' updates, and their schedules'."""
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 
 from onward.conf import TrainingConf
 from onward.state.schedule import Schedule
+from onward.step.review import Review
 from onward.step.tally import Tally, Verdict
 from onward.torchutil import rng
-from onward.torchutil.optimizers import parameters_of
 from onward.torchutil.private import step_of
 
-Evaluate = Callable[[], Tally]
+Evaluate = Callable[[Review | None], Tally]
 """Leaves the step's finished gradient in `.grad`, and says whether it may be applied."""
 
 
 class Update:
-    """One evaluation, and one step of an ordinary optimizer."""
+    """One evaluation, and one step of each of the ordinary optimizers that share the loss."""
 
     def __init__(
-        self, schedule: Schedule, conf: TrainingConf, turn: int, device: torch.device, ranks: int
+        self,
+        schedules: list[Schedule],
+        conf: TrainingConf,
+        turn: int,
+        device: torch.device,
+        ranks: int,
     ) -> None:
-        self.schedule, self._optimizer = schedule, schedule.optimizer
+        self.schedules, self._optimizers = schedules, [item.optimizer for item in schedules]
         self._conf, self._turn, self._device = conf, turn, device
-        self.parameters = partial(parameters_of, self._optimizer)
-        self._step_optimizer = step_of(self._optimizer)
-        own_kind = not type(self._optimizer).__module__.startswith("torch.optim.")
+        self._steps = [*map(step_of, self._optimizers), *(item.step for item in schedules)]
+        own_kind = any(not type(o).__module__.startswith("torch.optim.") for o in self._optimizers)
         self._may_draw = own_kind or ranks > 1  # torch's draw nothing, but their hooks might
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [p for item in self._optimizers for g in item.param_groups for p in g["params"]]
 
     def rates(self) -> list[Any]:
         # A scheduler changes a rate that is a tensor in place; adding 0 copies it.
-        return [g["lr"] + 0 for g in self._optimizer.param_groups if g.get("lr") is not None]
+        return [
+            group["lr"] + 0
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            if group.get("lr") is not None
+        ]
 
-    def apply(self, step: int, evaluate: Evaluate) -> Tally:
-        tally = evaluate()
+    def apply(self, step: int, evaluate: Evaluate, review: Review | None) -> Tally:
+        tally = evaluate(review)
         if tally.verdict is Verdict.APPLY:
             if self._may_draw:
                 self._seed_optimizer(step)
-            self._step_optimizer()
-            self.schedule.step()
+            for take_step in self._steps:
+                take_step()
         return tally
 
     def _seed_optimizer(self, step: int) -> None:
@@ -56,27 +67,27 @@ class _Rejected(Exception):
 
 class ClosureUpdate(Update):
     """For an optimizer that evaluates as often as it likes, such as L-BFGS. The figures are those
-    of the first evaluation, as for any other optimizer."""
+    of the first evaluation, as for any other optimizer, and callbacks see only that one."""
 
-    def apply(self, step: int, evaluate: Evaluate) -> Tally:
+    def apply(self, step: int, evaluate: Evaluate, review: Review | None) -> Tally:
         if self._conf.on_nonfinite != "skip":  # A callback may change that.
-            return self._search(step, evaluate)
+            return self._search(step, evaluate, review)
         # A later evaluation may fail after the parameters have moved.
         kept = [(parameter, parameter.detach().clone()) for parameter in self.parameters()]
-        optimizer_state = copy.deepcopy(self._optimizer.state_dict())
-        tally = self._search(step, evaluate)
+        optimizer_state = copy.deepcopy(self._optimizers[0].state_dict())
+        tally = self._search(step, evaluate, review)
         if tally.verdict is not Verdict.APPLY:
             for parameter, before in kept:
                 parameter.detach().copy_(before)
-            self._optimizer.load_state_dict(optimizer_state)
+            self._optimizers[0].load_state_dict(optimizer_state)
         return tally
 
-    def _search(self, step: int, evaluate: Evaluate) -> Tally:
+    def _search(self, step: int, evaluate: Evaluate, review: Review | None) -> Tally:
         tallies: list[Tally] = []
 
         def closure() -> torch.Tensor:
             with torch.enable_grad():
-                tally = evaluate()
+                tally = evaluate(None if tallies else review)
             tallies.append(tally)
             if tally.verdict is not Verdict.APPLY:
                 raise _Rejected
@@ -85,8 +96,8 @@ class ClosureUpdate(Update):
 
         try:
             self._seed_optimizer(step)
-            self._optimizer.step(closure)
+            self._optimizers[0].step(closure)
         except _Rejected:
             return tallies[-1]
-        self.schedule.step()
+        self.schedules[0].step()
         return tallies[0]

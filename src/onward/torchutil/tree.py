@@ -5,6 +5,7 @@ import dataclasses
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -63,14 +64,15 @@ def to_device(tree: Any, device: torch.device) -> Any:
         return tensor if tensor.device == device else tensor.to(device, non_blocking=to_gpu)
 
     def call(to: Any) -> Any:
-        return (
-            to(device, non_blocking=True) if to_gpu and _takes(to, "non_blocking") else to(device)
-        )
+        if to_gpu and inspect.ismethod(to) and _takes(to.__func__, "non_blocking"):
+            return to(device, non_blocking=True)
+        return to(device)
 
     to_gpu = device != _HOST and device.type == "cuda"
     return _map(tree, "to", move, call)
 
 
+@lru_cache(maxsize=16)
 def _takes(function: Any, keyword: str) -> bool:
     try:
         return keyword in inspect.signature(function).parameters

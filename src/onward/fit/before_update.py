@@ -1,0 +1,23 @@
+"""The hook `on_before_update`, as the step's review."""
+
+from onward.callbacks.dispatch import Hooks
+from onward.callbacks.run import Inbox
+from onward.distributed import World
+from onward.state.progress import Progress
+from onward.step.review import Review, Reviewed
+
+
+def review_by_callbacks(
+    hooks: Hooks, inbox: Inbox, progress: Progress, world: World
+) -> Review | None:
+    """None if no callback has the hook, so that the step pays nothing for it."""
+
+    def review(update: Reviewed) -> bool:
+        progress.pending_update, inbox.may_skip, inbox.skip_requested = update, True, False
+        try:
+            hooks.call("on_before_update", place=update.turn)
+        finally:
+            progress.pending_update, inbox.may_skip = None, False
+        return not world.any(inbox.skip_requested)
+
+    return review if hooks.overridden["on_before_update"] else None
