@@ -1,7 +1,6 @@
 """Saving on a disk that is slow, or that fails."""
 
 import errno
-import io
 import os
 import shutil
 import signal
@@ -12,6 +11,7 @@ import pytest
 import support
 import torch
 import toy
+from disk import Disk, Power
 from safetensors.torch import load_file
 
 from onward import Callback
@@ -19,49 +19,10 @@ from onward.checkpoint.manifest import verify
 from onward.errors import WriteError
 
 
-class Disk:
-    """Counts the operations that change files under `root`, and lets `before` meet each."""
-
-    def __init__(self, monkeypatch, root, before):
-        self.root, self.before, self.operations = str(root), before, []
-        for name in ("fsync", "rename", "replace", "mkdir", "unlink", "rmdir"):
-            monkeypatch.setattr(os, name, self.watched(name, getattr(os, name)))
-        real_open, disk = io.open, self
-
-        class File(io.FileIO):
-            def write(self, data):
-                disk.meet("write", self.name)
-                return super().write(data)
-
-        def watched_open(path, mode="r", *args, **kwargs):
-            if mode not in ("wb", "ab"):
-                return real_open(path, mode, *args, **kwargs)
-            self.meet("open", path)
-            return File(path, mode)
-
-        monkeypatch.setattr(io, "open", watched_open)
-
-    def watched(self, name, real):
-        def call(target, *args, **kwargs):
-            self.meet(name, target)
-            return real(target, *args, **kwargs)
-
-        return call
-
-    def meet(self, name, target):
-        if "attempts" not in str(target):
-            self.operations.append((name, str(target)))
-            self.before(len(self.operations))
-
-
 def job(run_dir, **options):
     """Saves at 2 and 4. Each save replaces the only checkpoint that is kept."""
     settings = {"max_steps": 4, "save_network_freq": 2, "keep_checkpoints": 1, "summary_freq": 1}
     return toy.job(run_dir, **settings, **options)
-
-
-class Power(BaseException):
-    """Nothing can be written once this has been raised."""
 
 
 @pytest.mark.parametrize("redone", [False, True], ids=["new step", "same step again"])

@@ -16,8 +16,15 @@ from onward.errors import NonFiniteError, some
 from onward.torchutil.private import shard_corner
 
 MODEL = "model"
+FROZEN = "frozen"
+"""The section that lists, for each module's section, the parameters that don't train."""
+INITIAL = "initial"
+"""The section with the fingerprints of what didn't train when the run began."""
 # Only the skeleton refers to a name in a state file, so a long key need not fill the header.
 _NAME_LENGTH = 200
+
+Place = tuple[str, str]
+"""A file of a checkpoint, and a tensor's name in it."""
 
 
 class Contents:
@@ -37,7 +44,16 @@ class Contents:
         self.files: dict[str, dict[str, torch.Tensor]] = {state_file(rank, "safetensors"): {}}
         self._shards: dict[str, list[int]] = {}
         self._names, self._model_names = Names(), Names()
-        self._weights: dict[tuple[str, str], str] = {}
+        self._weights: dict[Place, str] = {}
+        self.frozen: dict[Place, tuple[str, str]] = {}
+        """The section and the key of each frozen parameter that this rank saves."""
+        self.frozen_files: dict[str, dict[str, Any]] = {}
+        """The manifest's entries for the frozen files that this refers to."""
+        self._frozen_paths = {
+            f"{section}/{key}": (section, key)
+            for section, keys in shared.get(FROZEN, {}).items()
+            for key in keys
+        }
         self._whole_model = not any(map(is_sharded, shared[MODEL].values()))
         sections = {}
         for is_shared, states in ((True, shared), (False, own)):
@@ -51,6 +67,24 @@ class Contents:
     def add_plain(self, section: str, state: Any) -> None:
         """One more section of this rank's own. It must hold only what JSON can."""
         self.skeleton["sections"][section] = state
+
+    def holds(self, place: Place) -> bool:
+        return place[1] in self.files[place[0]]
+
+    def tensor(self, place: Place) -> torch.Tensor:
+        return self.files[place[0]][place[1]]
+
+    def expect_frozen_files(self) -> None:
+        """Call this before `refer`. It tells a resume that the frozen files were up to date."""
+        self.skeleton.setdefault("frozen_places", {})
+
+    def refer(self, place: Place, frozen_file: str, stored_as: str, listing: Any) -> None:
+        """Leave a tensor out, since a frozen file has it."""
+        file, name = place
+        del self.files[file][name]
+        self._weights.pop(place, None)
+        self.skeleton["frozen_places"].setdefault(file, {})[name] = [frozen_file, stored_as]
+        self.frozen_files[frozen_file] = listing
 
     def _put(self, path: str, tensor: torch.Tensor, *, keep: bool) -> codec.Node:
         node = tensor_node(path, tensor)
@@ -72,6 +106,8 @@ class Contents:
             self.files.setdefault(file, {})[name] = local(tensor)
             if section == MODEL:
                 self._weights[file, name] = key
+            if path in self._frozen_paths:
+                self.frozen[file, name] = self._frozen_paths[path]
         return {**node, "name": name} | ({} if tensor.is_cpu else {"on_device": True})
 
     def nonfinite_weights(self, but: frozenset[str]) -> list[str]:

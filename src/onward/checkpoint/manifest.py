@@ -5,13 +5,14 @@ import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from onward.checkpoint import frozen_files
 from onward.checkpoint.limits import MAX_MANIFEST_BYTES, MAX_STATE_BYTES
 from onward.errors import CheckpointError, DamagedCheckpointError, OnwardError
 
@@ -42,9 +43,13 @@ class Manifest:
     best: dict[str, Any] | None
     """The "metric", "value" and "step" of the run's best score so far."""
     format: int = FORMAT
+    frozen: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Like `files`, for the run's frozen files that this checkpoint needs."""
 
     def to_bytes(self) -> bytes:
         content = asdict(self)
+        if not self.frozen:
+            del content["frozen"]
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode()
 
 
@@ -109,6 +114,9 @@ def _check_fields(manifest: Manifest) -> None:
     for name in manifest.files:
         if not is_data_file(name):
             raise ValueError(f"it lists {name!r}, which is no file of a checkpoint")
+    for name, listing in manifest.frozen.items():
+        if not frozen_files.is_frozen_file(name) or type(listing["bytes"]) is not int:
+            raise ValueError(f"it lists {name!r}, which is no frozen file")
     best_step = manifest.best["step"] if manifest.best is not None else 0
     if any(type(n) is not int or not 0 <= n < 2**63 for n in (manifest.step, best_step)):
         raise ValueError("a step in it is no whole number")
@@ -120,23 +128,37 @@ def _check_fields(manifest: Manifest) -> None:
         raise ValueError("its training record holds something other than numbers")
 
 
-def verify(folder: Path, rank: int = 0, ranks: int = 1) -> Manifest:
-    """Check that each file has its size and checksum, and opens. Ranks may share the files out."""
-    manifest = read_manifest(folder)
-    chunk = memoryview(bytearray(CHUNK_BYTES))
-    for name, expected in sorted(manifest.files.items())[rank::ranks]:
-        path = folder / name
-        with reading(path):
-            if (size := _size(path)) != expected["bytes"]:
-                raise ValueError(f"it has {size} bytes instead of {expected['bytes']}")
-            hasher = xxhash.xxh3_128()
-            with path.open("rb", buffering=0) as file:
-                while count := file.readinto(chunk):
-                    hasher.update(chunk[:count])
-            if hasher.hexdigest() != expected["xxh3_128"]:
-                raise ValueError("its checksum is wrong")
-            _check_opens(path, manifest.format)
+def verify(folder: Path, rank: int = 0, ranks: int = 1, sound: set[Path] | None = None) -> Manifest:
+    """Check that each file has its size and checksum, and opens. Ranks may share the files out.
+
+    `sound` collects the frozen files that have passed, so that a later call needn't read them.
+    """
+    manifest, sound = read_manifest(folder), set() if sound is None else sound
+    for name in [*sorted(manifest.files), *sorted(manifest.frozen)][rank::ranks]:
+        if name in manifest.files:
+            _check_file(folder / name, manifest.files[name], manifest.format)
+        elif (path := frozen_files.find(folder, name)) not in sound:
+            try:
+                _check_file(path, manifest.frozen[name], manifest.format)
+            except DamagedCheckpointError as error:
+                raise DamagedCheckpointError(
+                    f"{error} It holds frozen parameters. {frozen_files.REMEDY}"
+                ) from error
+            sound.add(path)
     return manifest
+
+
+def _check_file(path: Path, expected: dict[str, Any], version: int) -> None:
+    with reading(path):
+        if (size := _size(path)) != expected["bytes"]:
+            raise ValueError(f"it has {size} bytes instead of {expected['bytes']}")
+        hasher, chunk = xxhash.xxh3_128(), memoryview(bytearray(CHUNK_BYTES))
+        with path.open("rb", buffering=0) as file:
+            while count := file.readinto(chunk):
+                hasher.update(chunk[:count])
+        if hasher.hexdigest() != expected["xxh3_128"]:
+            raise ValueError("its checksum is wrong")
+        _check_opens(path, version)
 
 
 def _check_opens(path: Path, version: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from onward.checkpoint import codec, shards
+from onward.checkpoint import codec, frozen_files, shards
 from onward.checkpoint.contents import MODEL
 from onward.checkpoint.limits import MAX_STATE_BYTES
 from onward.checkpoint.manifest import (
@@ -64,22 +64,33 @@ class Checkpoint:
                 codec.decode(key, lambda *_: None): codec.described(node) for key, node in entries
             }
 
+    def frozen_places(self, rank: int) -> dict[str, dict[str, list[str]]] | None:
+        """By file and name, the frozen file and the name there of each tensor that `rank` left
+        out. None if it was saved without `save_frozen_once`."""
+        return self._skeleton(rank).get("frozen_places")  # type: ignore[no-any-return]
+
     def _skeleton(self, rank: int) -> Any:
         if rank not in self._skeletons:
             self._skeletons[rank] = read_json(self.path / state_file(rank, "json"), MAX_STATE_BYTES)
         return self._skeletons[rank]
 
-    def _mapped(self, file: str, name: str, dtype: torch.dtype) -> torch.Tensor:
+    def _mapped(self, rank: int, file: str, name: str, dtype: torch.dtype) -> torch.Tensor:
+        file, name = (self.frozen_places(rank) or {}).get(file, {}).get(name, (file, name))
         if file not in self._files:
-            if file not in self.manifest.files:
-                raise ValueError(f"its manifest doesn't list {file}")
-            try:
-                self._files[file] = safe_open(self.path / file, framework="pt")
-            except SafetensorError:
-                if self.manifest.format > 1:
-                    raise
-                self._files[file] = RefusedFile(self.path / file)
+            self._files[file] = self._open(file)
         return restore_dtype(self._files[file].get_tensor(name), dtype)
+
+    def _open(self, file: str) -> Any:
+        if file in self.manifest.frozen:
+            return safe_open(frozen_files.find(self.path, file), framework="pt")
+        if file not in self.manifest.files:
+            raise ValueError(f"its manifest doesn't list {file}")
+        try:
+            return safe_open(self.path / file, framework="pt")
+        except SafetensorError:
+            if self.manifest.format > 1:
+                raise
+            return RefusedFile(self.path / file)
 
     def _tensor(
         self, node: codec.Node, rank: int, like: Any, allocator: Allocator | None
@@ -88,13 +99,13 @@ class Checkpoint:
         origin = [0] * len(shape)
         if in_shards := node.get("in") == "shards":
             parts = [
-                (corner, self._mapped(state_file(holder, "safetensors"), name, dtype))
+                (corner, self._mapped(holder, state_file(holder, "safetensors"), name, dtype))
                 for holder in range(self.manifest.ranks)
                 if (corner := self._skeleton(holder)["shards"].get(name)) is not None
             ]
         else:
             file = MODEL_FILE if node.get("in") == "model" else state_file(rank, "safetensors")
-            parts = [(origin, self._mapped(file, name, dtype).view(shape))]
+            parts = [(origin, self._mapped(rank, file, name, dtype).view(shape))]
         # Checked before anything is allocated: a claimed size must be backed by bytes on disk.
         if sum(part.numel() for _, part in parts) != math.prod(shape):
             raise ValueError(f"{name} doesn't have the size that is recorded for it")

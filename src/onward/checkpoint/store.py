@@ -3,10 +3,12 @@
 import re
 import shutil
 from collections.abc import Callable, Container
+from functools import partial
 from itertools import count
 from pathlib import Path
 
-from onward.checkpoint.manifest import MANIFEST, Manifest, verify
+from onward.checkpoint import frozen_files
+from onward.checkpoint.manifest import CHUNK_BYTES, MANIFEST, Manifest, read_manifest, verify
 from onward.checkpoint.naming import STEP_NAME, step_name
 from onward.errors import CheckpointError, DamagedCheckpointError, InputError, warn
 from onward.files import (
@@ -14,7 +16,9 @@ from onward.files import (
     REPLACED,
     commit,
     draft_of,
+    flush_to_disk,
     remove,
+    replace_file,
     replace_folder,
     surviving,
     writing,
@@ -30,6 +34,7 @@ _NAME = re.compile(rf"(?:{re.escape(REPLACED)})?{STEP_NAME.pattern}")
 class Store:
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "checkpoints"
+        self.frozen = run_dir / frozen_files.FOLDER
 
     def path(self, step: int) -> Path:
         return self.folder / step_name(step)
@@ -60,15 +65,22 @@ class Store:
             else:
                 return path, manifest, damaged
         if damaged:
+            problems = dict.fromkeys(damaged.values())  # A frozen file's is every checkpoint's.
             raise DamagedCheckpointError(
                 f"No checkpoint in {self.folder} is sound, and nothing was changed. "
-                f"{' '.join(damaged.values())} Restore a copy, or start again in another run_dir."
+                f"{' '.join(problems)} Restore a copy, or start again in another run_dir."
             )
         return None
 
     def copy_in(self, checkpoint: Path) -> None:
         """Give this run a checkpoint of another, which it then no longer needs."""
         manifest = verify(checkpoint)
+        for name in manifest.frozen:  # First: the checkpoint must never be there without them.
+            with frozen_files.find(checkpoint, name).open("rb") as file:
+                replace_file(self.frozen / name, iter(partial(file.read, CHUNK_BYTES), b""))
+        if manifest.frozen:
+            flush_to_disk(self.frozen)
+            flush_to_disk(self.frozen.parent)
         with replace_folder(self.path(manifest.step)) as draft:
             for name in (*manifest.files, MANIFEST):
                 shutil.copyfile(checkpoint / name, draft / name)
@@ -88,6 +100,9 @@ class Store:
         for name in self._names():
             if name.startswith((DRAFT, REPLACED, _TRASH)):
                 remove(self.folder / name)
+        for pattern in (f"{DRAFT}?????", ".*.safetensors.draft"):  # a save's, and copy_in's
+            for draft in [*self.frozen.glob(pattern)]:
+                remove(draft)
 
     def prune(self, keep: int, kept: Container[int]) -> None:
         for step, path in list(self.checkpoints().items())[:-keep]:
@@ -97,6 +112,26 @@ class Store:
                 with writing(path):
                     path.rename(trash)
                 remove(trash)
+        if unneeded := self._unneeded_frozen_files():
+            if self.folder.exists():  # A power cut must not bring back a checkpoint that needs one.
+                flush_to_disk(self.folder)
+            for name in unneeded:
+                remove(self.frozen / name)
+
+    def _unneeded_frozen_files(self) -> set[str]:
+        names = {*filter(frozen_files.is_frozen_file, (p.name for p in self.frozen.glob("*")))}
+        # Also those that were set aside, or that the user has renamed to keep them.
+        for entry in sorted(self._names(), reverse=True):
+            if not names:
+                break
+            path = self.folder / entry
+            is_checkpoint = STEP_NAME.search(entry) or (path / MANIFEST).exists()
+            if is_checkpoint and path.is_dir() and not entry.startswith((DRAFT, _TRASH)):
+                try:
+                    names -= read_manifest(path).frozen.keys()
+                except CheckpointError:  # It may need any of them.
+                    return set()
+        return names
 
 
 def locate(path: Path, *, best: bool = False) -> Path:

@@ -10,6 +10,8 @@ import torch
 import xxhash
 
 from onward.checkpoint.contents import MODEL, Contents
+from onward.checkpoint.fingerprints import view_of
+from onward.checkpoint.frozen_files import FOLDER
 from onward.checkpoint.limits import skeleton_bytes
 from onward.checkpoint.manifest import MANIFEST, MODEL_FILE, Manifest, state_file
 from onward.checkpoint.tensorfile import serialize
@@ -27,7 +29,7 @@ def write_checkpoint(
     """
     draft = draft_of(path)
 
-    def write_part() -> dict[str, Any]:
+    def write_part() -> tuple[dict[str, Any], dict[str, Any]]:
         contents.refuse_nonfinite(exempt)
         metadata = contents.record.to_metadata()
         files = {
@@ -37,22 +39,29 @@ def write_checkpoint(
         files[state_file(contents.rank, "json")] = iter([skeleton_bytes(contents.skeleton)])
         with writing(draft):
             draft.mkdir(parents=True, exist_ok=True)
-        return {name: _write_hashed(draft / name, chunks) for name, chunks in files.items()}
+        written = {name: write_hashed(draft / name, chunks) for name, chunks in files.items()}
+        return written, contents.frozen_files
 
-    def seal(files: dict[str, Any]) -> None:
+    def seal(parts: list[Any]) -> None:
+        files = {name: listing for written, _ in parts for name, listing in written.items()}
+        frozen = {name: listing for _, needed in parts for name, listing in needed.items()}
         if absent := [name for name in files if not (draft / name).exists()]:
             raise WriteError(
                 f"Rank 0 can't see {draft / absent[0]}, which another rank wrote. "
                 "Put the run folder on a file system that all machines share."
             )
-        manifest = Manifest(contents.step, world.size, files, vars(contents.record), contents.best)
+        for name in frozen:
+            if not (file := path.parent.parent / FOLDER / name).exists():
+                raise WriteError(f"Step {contents.step} needs {file}, which has just been removed.")
+        record, best = vars(contents.record), contents.best
+        manifest = Manifest(contents.step, world.size, files, record, best, frozen=frozen)
         write_file(draft / MANIFEST, [manifest.to_bytes()])
         commit(path)
 
     try:
         world.on_first(lambda: remove(draft))
         parts = world.gather_results(write_part)
-        world.on_first(lambda: seal({name: part[name] for part in parts for name in part}))
+        world.on_first(lambda: seal(parts))
     except Exception:
         if world.rank == 0:
             with suppress(OSError):  # The first error is the one to report.
@@ -60,7 +69,8 @@ def write_checkpoint(
         raise
 
 
-def _write_hashed(path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, Any]:
+def write_hashed(path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, Any]:
+    """Write a file, and return its entry for a manifest."""
     hasher, size = xxhash.xxh3_128(), 0
 
     def hashed() -> Iterator[bytes | memoryview]:
@@ -88,15 +98,7 @@ class Snapshots:
         pairs = []
         for file, tensors in contents.files.items():
             for name, tensor in tensors.items():
-                layout = (tensor.shape, tensor.dtype)
-                tied = (
-                    tensor.device,
-                    tensor.data_ptr(),
-                    tensor.stride(),
-                    tensor.is_conj(),
-                    tensor.is_neg(),
-                    *layout,
-                )
+                layout, tied = (tensor.shape, tensor.dtype), view_of(tensor)
                 if tied not in copies:
                     buffer = spare.pop((file, name), None)
                     if buffer is None or (buffer.shape, buffer.dtype) != layout:

@@ -10,8 +10,11 @@ from onward.errors import some, warn, warn_of_change
 from onward.fit.console import Console
 from onward.fit.run_log import RunLog
 from onward.state.progress import Progress
+from onward.state.sections import parameters
 from onward.text.formatting import format_figures
 from onward.torchutil.modules import trained_in_eval_mode
+
+_BYTES_WORTH_SAVING = 20 * 10**6
 
 
 def announce_start(console: Console, run: Run, progress: Progress, resumed: Path | None) -> None:
@@ -36,10 +39,25 @@ def announce_start(console: Console, run: Run, progress: Progress, resumed: Path
         say("Some GPU kernels vary from run to run. For equal bits, turn on `deterministic`.")
     if resting := trained_in_eval_mode(model):
         say(f"{some(resting, 1)} will train in eval mode. If that isn't meant, call .train().")
+    if run.run_dir is not None and not run.conf.save_frozen_once:
+        _suggest_saving_frozen_once(console, run)
     if resumed is not None:
         say(f"Resuming at step {run.step} from {resumed}.")
     elif run.run_dir is not None:
         say(f"Starting a new run in {run.run_dir}.")
+
+
+def _suggest_saving_frozen_once(console: Console, run: Run) -> None:
+    """If that would about halve a checkpoint, or do better."""
+    frozen, trained = (
+        sum(p.numel() * p.element_size() for p in parameters(run.state, training=training).values())
+        for training in (False, True)
+    )
+    if frozen >= max(_BYTES_WORTH_SAVING, 3 * trained):  # Adam keeps two more of each.
+        console.say(
+            f"Each checkpoint will hold {frozen / 10**6:,.0f} MB of parameters that don't train. "
+            "To store them once for the run, turn on `save_frozen_once`."
+        )
 
 
 def announce_upgrade(run: Run, progress: Progress, checkpoint: Checkpoint | None) -> None:

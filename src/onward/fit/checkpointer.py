@@ -1,17 +1,22 @@
 """Saving a run as it goes."""
 
 from collections.abc import Callable
+from typing import Any
 
-from onward.checkpoint.contents import Contents
+from onward.checkpoint.contents import INITIAL, Contents
+from onward.checkpoint.fingerprints import fingerprint_together
+from onward.checkpoint.frozen_writer import FrozenWriter
+from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.writer import Background, Snapshots, write_checkpoint
 from onward.distributed import World
+from onward.errors import WriteError
 from onward.fit.attempt import AttemptTracker
 from onward.fit.facts import setting_of
 from onward.fit.next_data import NextData
 from onward.fit.run_state import RunState
 from onward.fit.step_trace import NoTrace
 from onward.runfolder.folder import RunFolder
-from onward.state.sections import buffer_names
+from onward.state.sections import buffer_names, capture_modules, untrained_tensors
 
 _SMALL_STATE_BYTES = 2**28
 
@@ -61,6 +66,30 @@ class FolderCheckpointer(Checkpointer):
         self._exempt, self._first_buffers = exempt, buffer_names(run_state.run.state)
         self._snapshots, self._world = Snapshots(), World.on_host("saving")
         self._held: _Copy | None = None
+        self._frozen = FrozenWriter(folder.store.frozen, exempt)
+        path = run_state.world.on_first(lambda: folder.store.checkpoints().get(run_state.run.step))
+        resumed = None if path is None else Checkpoint(path)
+        with attempt.timing("saving"):
+            self._initial = self._initial_fingerprints(resumed)
+            if run_state.run.conf.save_frozen_once and not run_state.progress.is_idle:
+                self._store_frozen(resumed)
+
+    def _store_frozen(self, resumed: Checkpoint | None) -> None:
+        world = self._run_state.world
+        modules = capture_modules(self._run_state.run.state, world.rank)
+        try:
+            world.gather_results(lambda: self._frozen.start(modules, resumed, world.size))
+        except WriteError as error:  # The loop, which notes other failures, hasn't begun.
+            self._attempt.write("failed", f"{type(error).__name__}: {error}")
+            raise
+
+    def _initial_fingerprints(self, resumed: Checkpoint | None) -> Any:
+        """By these an export tells what the run has changed. Rank 0 saves them."""
+        state, world = self._run_state.run.state, self._run_state.world
+        if resumed is None:
+            found = fingerprint_together(untrained_tensors(state), world)
+            return [[*key, *pieced] for key, pieced in found.items()]
+        return resumed.read(INITIAL) if world.rank == 0 and INITIAL in resumed.sections() else None
 
     def hold(self) -> bool:
         self.wait()
@@ -68,6 +97,8 @@ class FolderCheckpointer(Checkpointer):
             run_state, self._held = self._run_state, None
             if (contents := run_state.capture_ahead()) is None:
                 return False
+            if run_state.run.conf.save_frozen_once:
+                self._frozen.leave_out_stored(contents)
             size = sum(t.nbytes for tensors in contents.files.values() for t in tensors.values())
             spares_memory = not run_state.run.conf.save_in_background
             if not run_state.world.any(spares_memory and size > _SMALL_STATE_BYTES):
@@ -83,6 +114,8 @@ class FolderCheckpointer(Checkpointer):
         run = self._run_state.run
         with self._attempt.timing("saving"):
             contents, copied = self._held or self._capture()
+            if self._initial is not None and contents.rank == 0:
+                contents.add_plain(INITIAL, self._initial)
             self._trace.note_save([setting_of(run), []])
         with self._attempt.timing("data"):
             contents.add_plain("next_data", self._next_data.fingerprint())
@@ -95,6 +128,9 @@ class FolderCheckpointer(Checkpointer):
 
     def _capture(self) -> _Copy:
         contents, conf = self._run_state.capture(), self._run_state.run.conf
+        if conf.save_frozen_once:
+            self._run_state.world.on_first(self._folder.lock.check)
+            self._run_state.world.gather_results(lambda: self._frozen.store(contents))
         return contents, self._snapshots.take(contents) if conf.save_in_background else bool
 
     def _write(self, contents: Contents, copied: Callable[[], object]) -> None:

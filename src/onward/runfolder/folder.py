@@ -50,7 +50,7 @@ class RunFolder:
 
     def _refuse_if_not_ours(self) -> None:
         results = self.path / "results"
-        for path in (self.store.folder, results, self._attempts):
+        for path in (self.store.folder, self.store.frozen, results, self._attempts):
             if path.is_symlink() and not path.exists():
                 raise CheckpointError(
                     f"{path} is a link to {path.readlink()}, which isn't there, so a part of the "

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from onward.checkpoint.contents import MODEL, Contents
+from onward.checkpoint.contents import FROZEN, MODEL, Contents
 from onward.checkpoint.layout import layout, layout_differences
 from onward.checkpoint.reader import Checkpoint
 from onward.distributed import World
@@ -19,7 +19,7 @@ from onward.state.portable import Portable
 from onward.state.scoring import eval_weights
 from onward.state.structure import prune_as_saved
 from onward.torchutil.modules import bare_name, bare_state, load_bare_state
-from onward.torchutil.optimizers import by_name
+from onward.torchutil.optimizers import by_name, parameters_of
 from onward.torchutil.private import sizes_its_own_buffers
 
 
@@ -76,8 +76,54 @@ def capture(
             shared[f"extras/{name}"] = bare_state(extra)
         else:
             own[f"extras/{name}"] = extra.state_dict()
+    shared[FROZEN] = _frozen_keys(state)
     own |= found.sections(inventory)
     return Contents(state.step, state.record.stats, shared, own, rank)
+
+
+def capture_modules(state: State, rank: int) -> Contents:
+    """The model and the modules among the extras alone."""
+    shared: dict[str, Any] = {name: bare_state(module) for name, module in _modules(state).items()}
+    return Contents(
+        state.step, state.record.stats, shared | {FROZEN: _frozen_keys(state)}, {}, rank
+    )
+
+
+def _modules(state: State) -> dict[str, nn.Module]:
+    """By the names of their sections."""
+    return {
+        prefix.removesuffix(".") or MODEL: module
+        for prefix, module in replicated_modules(state).items()
+    }
+
+
+def parameters(state: State, *, training: bool) -> dict[tuple[str, str], Tensor]:
+    """By section and key, those that an optimizer trains at present, or all the others."""
+    held = {id(p) for item in by_name(state.optimizer).values() for p in parameters_of(item)}
+    return {
+        (name, bare_name(module, key)): parameter
+        for name, module in _modules(state).items()
+        for key, parameter in module.named_parameters(remove_duplicate=False)
+        if training == (parameter.requires_grad and id(parameter) in held)
+    }
+
+
+def _frozen_keys(state: State) -> dict[str, list[str]]:
+    keys: dict[str, list[str]] = {}
+    for name, key in parameters(state, training=False):
+        keys.setdefault(name, []).append(key)
+    return keys
+
+
+def untrained_tensors(state: State) -> dict[tuple[str, str], Tensor]:
+    """By section and key, the modules' frozen parameters and their buffers."""
+    entries = {
+        (name, key): value
+        for name, module in _modules(state).items()
+        for key, value in bare_state(module).items()
+    }
+    trained = parameters(state, training=True)
+    return {k: v for k, v in entries.items() if isinstance(v, Tensor) and k not in trained}
 
 
 def nonfinite_buffers(state: State, contents: Contents) -> frozenset[str]:
@@ -119,8 +165,8 @@ class Restore:
         return self._checkpoint.read("run")["found"] if "run" in self._sections else {}
 
     def prune(self, state: State) -> None:
-        for prefix, module in replicated_modules(state).items():
-            if (name := prefix.removesuffix(".") or MODEL) in self._sections:
+        for name, module in _modules(state).items():
+            if name in self._sections:
                 prune_as_saved(module, self._checkpoint.model_layout(name))
 
     def order_optimizers(self) -> None:
