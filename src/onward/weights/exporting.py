@@ -1,26 +1,96 @@
 """Writing a run's weights as one file, and describing such a file."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, get_args
 
+from onward.checkpoint import frozen_files
+from onward.checkpoint.contents import MODEL
+from onward.checkpoint.fingerprints import fingerprint
 from onward.checkpoint.manifest import MANIFEST
 from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.stats import TrainingStats
-from onward.checkpoint.store import Store
+from onward.checkpoint.store import Store, locate
 from onward.checkpoint.weightsfile import serialize_weights
 from onward.errors import CheckpointError, InputError
 from onward.files import replace_file
+from onward.weights.partial import left_out_metadata, left_out_of, with_frozen
 from onward.weights.sources import PathLike, Which, is_record, opened, read_weights, record_in
+from onward.weights.trained import untouched_keys
+
+_EXTRAS = "extras/"
 
 
-def export(source: PathLike, file: PathLike, which: Which = "newest") -> TrainingStats:
-    """Write the weights of a run or a checkpoint, with their record, as one safetensors file."""
-    file = Path(file)
-    if (file.parent / MANIFEST).exists():
-        raise InputError(f"{file} is inside a checkpoint, which must not change. Choose another.")
-    weights, stats = read_weights(Path(source).expanduser(), which, {})
-    replace_file(file, serialize_weights(weights, stats.to_metadata()))
+def export(
+    source: PathLike,
+    file: PathLike,
+    which: Which = "newest",
+    *,
+    trainable: bool = False,
+    extra: str | None = None,
+) -> TrainingStats:
+    """Write the weights of a run or a checkpoint, with their record, as one safetensors file.
+
+    Args:
+        trainable: leave out the frozen parameters and the buffers that the run hasn't changed.
+        extra: the name of one of the TrainState's extras, to write instead of the model.
+    """
+    path, file = Path(source).expanduser(), Path(file)
+    _check_target(file)
+    checkpoint = _checkpoint_of(path, which) if trainable or extra is not None else None
+    if checkpoint is not None and extra is not None:
+        weights = _read_extra(checkpoint, extra, which)
+        stats = record_in(weights) or checkpoint.record
+    else:
+        weights, stats = read_weights(path, which, {})
+        weights = with_frozen(path, weights)
+    left_out = left_out_of(path)
+    if checkpoint is not None and trainable:
+        section = MODEL if extra is None else _EXTRAS + extra
+        untouched = untouched_keys(checkpoint, section, weights)
+        if untouched == weights.keys():
+            raise CheckpointError(
+                f"Nothing of the {section} in {checkpoint.path} was trained or changed. To get its "
+                "weights, export all of them."
+            )
+        left_out = {key: fingerprint(weights.pop(key)) for key in sorted(untouched)}
+    replace_file(
+        file, serialize_weights(weights, stats.to_metadata() | left_out_metadata(left_out))
+    )
     return stats
+
+
+def _check_target(file: Path) -> None:
+    is_frozen = file.parent.name == frozen_files.FOLDER and frozen_files.is_frozen_file(file.name)
+    if is_frozen or (file.parent / MANIFEST).exists():
+        raise InputError(f"{file} is inside a checkpoint, which must not change. Choose another.")
+
+
+def _checkpoint_of(path: Path, which: Which) -> Checkpoint:
+    if which not in get_args(Which):
+        raise InputError(f'which must be "newest", "best" or "average", not {which!r}.')
+    if path.is_file():
+        raise InputError(
+            f"{path} is one set of weights, which has no extras and doesn't tell what was "
+            "trained. Give a run folder or one of its checkpoints."
+        )
+    return Checkpoint(locate(path, best=which == "best"))
+
+
+def _read_extra(checkpoint: Checkpoint, name: str, which: Which) -> dict[str, Any]:
+    names = [key.removeprefix(_EXTRAS) for key in checkpoint.sections() if key.startswith(_EXTRAS)]
+    if name not in names:
+        known = f"Its extras are {', '.join(map(repr, names))}." if names else "It has none."
+        raise InputError(f"{checkpoint.path} has no extra named {name!r}. {known}")
+    if which == "average":
+        raise InputError(f"Only the model is averaged. Export the newest or the best {name!r}.")
+    state = checkpoint.read(_EXTRAS + name, borrow=True)
+    if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+        raise InputError(
+            f"The extra {name!r} can't be exported: its state is no dict with strings for keys."
+        )
+    return dict(state)
 
 
 @dataclass(frozen=True)
@@ -29,6 +99,10 @@ class Description:
 
     stats: TrainingStats | None
     tensors: dict[str, tuple[str, list[int]]]
+    frozen_files: dict[Path, int] = field(default_factory=dict)
+    """The files that a checkpoint needs for its frozen parameters, with their sizes in bytes."""
+    left_out: list[str] = field(default_factory=list)
+    """The tensors that an export of what was trained leaves to the base model."""
 
 
 def describe(source: PathLike) -> Description:
@@ -39,9 +113,14 @@ def describe(source: PathLike) -> Description:
         if not newest and not (path / MANIFEST).exists():
             raise CheckpointError(f"{path} is neither a checkpoint nor a run folder with one.")
         checkpoint = Checkpoint(newest[0] if newest else path)
-        entries = checkpoint.model_layout().items()
-        return Description(checkpoint.record, {name: entry for name, entry in entries if entry})
+        tensors = {name: entry for name, entry in checkpoint.model_layout().items() if entry}
+        frozen = {
+            frozen_files.find(checkpoint.path, name): listing["bytes"]
+            for name, listing in checkpoint.manifest.frozen.items()
+        }
+        return Description(checkpoint.record, tensors, frozen_files=frozen)
     with opened(path) as file:
         tensors = file.layout()
         buffers = {name: file.get_tensor(name) for name in tensors if is_record(name)}
-        return Description(record_in(file.metadata() or {}) or record_in(buffers), tensors)
+        stats = record_in(file.metadata() or {}) or record_in(buffers)
+    return Description(stats, tensors, left_out=[*left_out_of(path)])

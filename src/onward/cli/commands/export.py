@@ -15,6 +15,13 @@ def export(
     run: Annotated[Path, typer.Argument(help="A run folder, or one checkpoint.")],
     file: Annotated[Path, typer.Argument(help="The safetensors file to write.")],
     weights: Annotated[Weights, typer.Option(help="Which weights to take.")] = Weights.newest,
+    trainable: Annotated[
+        bool, typer.Option("--trainable", help="Only what the run has trained or changed.")
+    ] = False,
+    extra: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="One of the extras, such as a teacher, not the model."),
+    ] = None,
 ) -> None:
     """Write a run's weights and training record as one safetensors file.
 
@@ -22,5 +29,7 @@ def export(
     """
     from onward.weights import export
 
-    stats = export(run, file, weights.value)
-    print(f"Wrote {file}: the {weights.value} weights, after {stats.iterations} iterations.")
+    stats = export(run, file, weights.value, trainable=trainable, extra=extra)
+    what = f"the {weights.value} weights" + ("" if extra is None else f" of {extra!r}")
+    part = "the trained part of " if trainable else ""
+    print(f"Wrote {file}: {part}{what}, after {stats.iterations} iterations.")

@@ -16,7 +16,12 @@ def inspect(
     found = describe(file)
     if as_json:
         tensors = {name: {"dtype": d, "shape": s} for name, (d, s) in found.tensors.items()}
-        print(json.dumps({"record": found.stats and vars(found.stats), "tensors": tensors}))
+        shown: dict[str, object] = {"record": found.stats and vars(found.stats), "tensors": tensors}
+        if found.frozen_files:
+            shown["frozen_files"] = {str(path): size for path, size in found.frozen_files.items()}
+        if found.left_out:
+            shown["left_out"] = found.left_out
+        print(json.dumps(shown))
         return
     if found.stats is None:
         print("This file has no training record.")
@@ -25,6 +30,12 @@ def inspect(
         print(f"image samples   {found.stats.image_samples}")
         print(f"video samples   {found.stats.video_samples}")
         print(f"training hours  {found.stats.training_hours:.6g}")
+    for path, size in found.frozen_files.items():
+        print(f"frozen file     {path} ({size:,} bytes)")
+    if found.left_out:
+        print(
+            f"This is what was trained. {len(found.left_out)} tensors are left to the base model."
+        )
     values = sum(math.prod(shape) for _, shape in found.tensors.values())
     print(f"\n{len(found.tensors)} tensors, {values:,} values")
     width = max(map(len, found.tensors), default=0)
