@@ -186,6 +186,34 @@ def test_no_copy_of_the_frozen_parameters_is_made_for_a_save_or_a_validation(tmp
     assert allocated(tmp_path / "once", **ONCE) < largest <= allocated(tmp_path / "each time")
 
 
+def test_frozen_tensors_of_every_kind_come_back_and_can_still_be_resized(tmp_path):
+    def build():
+        model, values = tuning.network(), torch.randn(4, 4)
+        kinds = {
+            "empty": values[:0],
+            "scalar": values[1, 1],
+            "slice": values[1:, ::2],
+            "expanded": values[:1].expand(3, 4),
+            "conjugate": torch.complex(values, values).to(torch.complex128).conj(),
+            "brain_float": values.bfloat16(),
+            "float8": values.to(torch.float8_e4m3fn),
+            "flags": values > 0,
+            "sparse": values.to_sparse(),
+        }
+        model.kinds = nn.ParameterDict({k: nn.Parameter(v, False) for k, v in kinds.items()})
+        model.register_buffer("observed", torch.zeros(1))
+        model.forward = lambda x: nn.Sequential(*[*model][:5])(x)
+        return {"model": model, "optimizer": torch.optim.Adam(model[4].parameters())}
+
+    (trainer := job(tmp_path / "run", build, **ONCE)).fit()
+    load_weights(other := build()["model"], tmp_path / "run")
+    for name, saved in trainer.state.model.kinds.items():
+        wide = [t.to_dense().to(torch.complex128) for t in (saved, other.kinds[name])]
+        assert torch.equal(*wide), name
+    assert exported(tmp_path / "run", trainable=True).keys() == HEAD
+    trainer.state.model.observed.resize_(1000)
+
+
 def test_a_parameter_is_not_saved_if_it_is_frozen_with_a_nan(tmp_path):
     def spoil(run):
         run.state.model[4].bias.requires_grad_(False).data[0] = torch.nan

@@ -21,7 +21,20 @@ that was whole has no such bounds."""
 
 
 def fingerprint(tensor: torch.Tensor) -> str:
-    return digest([str(tensor.dtype), str([*tensor.shape]), tensor])
+    return digest([str(tensor.dtype), str([*tensor.shape]), for_reading(tensor)])
+
+
+def for_reading(live: torch.Tensor) -> torch.Tensor:
+    """The same values, on a storage object of their own. torch never again resizes a storage whose
+    bytes NumPy has seen, and a quantizer's observer resizes its buffers."""
+    if not live.is_cpu:  # It is copied to the host anyway.
+        return live
+    if live.layout != torch.strided or live.is_quantized:
+        return live.detach().clone()
+    plain = live.detach().resolve_conj().resolve_neg()
+    same_memory: Any = plain.untyped_storage()[:]
+    view = torch.empty(0, dtype=plain.dtype, device="cpu")
+    return view.set_(same_memory, plain.storage_offset(), plain.shape, plain.stride())
 
 
 def view_of(tensor: torch.Tensor) -> tuple[Any, ...]:

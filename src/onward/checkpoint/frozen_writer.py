@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from onward.checkpoint.contents import MODEL, Contents, Place
-from onward.checkpoint.fingerprints import fingerprint, view_of
+from onward.checkpoint.fingerprints import fingerprint, for_reading, view_of
 from onward.checkpoint.frozen_files import name_for
 from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.tensorfile import serialize
@@ -103,7 +103,7 @@ class FrozenWriter:
         sections = dict.fromkeys(contents.frozen[place][0] for place in fingerprints)
         for section in sections:
             tensors = {
-                found: contents.tensor(place)
+                found: for_reading(contents.tensor(place))
                 for place, found in fingerprints.items()
                 if contents.frozen[place][0] == section
                 and contents.frozen[place] not in nonfinite
