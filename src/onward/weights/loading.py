@@ -15,6 +15,7 @@ from onward.distributed.shards import local
 from onward.errors import CheckpointError, some
 from onward.state.record import Record
 from onward.torchutil.modules import bare_state, load_bare_state
+from onward.weights.partial import completed
 from onward.weights.sources import PathLike, Which, is_record, read_weights
 
 
@@ -23,6 +24,7 @@ def load_weights(model: nn.Module, source: PathLike, which: Which = "newest") ->
     `torch.save` file, and return their training record."""
     current = bare_state(model)
     weights, stats = read_weights(Path(source).expanduser(), which, current)
+    weights = completed(Path(source).expanduser(), weights, current)
     # Other tools save tied weights under one of their names only.
     tensors = model.state_dict(keep_vars=True).values()
     ties = {name: id(tensor) for name, tensor in zip(current, tensors, strict=True)}
