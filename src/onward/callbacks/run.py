@@ -1,4 +1,4 @@
-"""The view of a run that callbacks get, and the inbox for what they ask of it."""
+"""The view of a run that callbacks get."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,40 +6,22 @@ from typing import Any
 
 import torch
 
+from onward.callbacks.histograms import count_shard, count_values
+from onward.callbacks.images import encode_image
+from onward.callbacks.inbox import Inbox
 from onward.conf import Cadence, TrainingConf
-from onward.distributed import World
+from onward.distributed import World, is_sharded
 from onward.errors import InputError
 from onward.files import replace_file
 from onward.metrics.scalars import Scalar, as_scalar
 from onward.runfolder.folder import RunFolder
+from onward.runfolder.media import Media, check_name
 from onward.state.progress import PendingUpdate, Progress
 from onward.state.train_state import TrainState
 
+__all__ = ["Inbox", "Run"]
 
-class Inbox:
-    """What this rank's callbacks have asked for, until the loop takes it."""
-
-    def __init__(self) -> None:
-        self.logged: dict[str, Scalar] = {}
-        self.stop_requested = False
-        self.may_skip = self.skip_requested = False
-        """Whether the step's update is still to come, and whether it is to be left out."""
-
-    def take(self, world: World) -> tuple[dict[str, float], bool]:
-        """What all ranks logged since the last call, and whether any has asked to stop. Where they
-        agree on a value, it is exact."""
-        mine, self.logged = self.logged, {}
-        read = {key: v.item() if torch.is_tensor(v) else v for key, v in mine.items()}
-        everyone = world.gather((read, self.stop_requested))
-        by_key: dict[str, list[float]] = {}
-        for logged, _ in everyone:
-            for key, value in logged.items():
-                by_key.setdefault(key, []).append(value)
-        means = {
-            key: values[0] if len(set(values)) == 1 else sum(values) / len(values)
-            for key, values in by_key.items()
-        }
-        return means, any(stop for _, stop in everyone)
+MAX_TEXT_CHARACTERS = 2**24
 
 
 class Run:
@@ -130,6 +112,46 @@ class Run:
             if not isinstance(key, str) or key == "step":
                 raise InputError(f'A logged key is any string but "step", not {key!r}.')
             self._inbox.logged[key] = as_scalar(number, f"The logged value {key!r}")
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Add an image to this step, as results/images/NAME/step-NNNNNNNNN.png.
+
+        It is a PIL image, a matplotlib figure, or a tensor or an array: H×W, C×H×W, H×W×C, or a
+        batch, which becomes a grid. Floats in [0, 1] and integers in [0, 255] keep their
+        brightness, and any other range is stretched. Rank 0's image is the one that is kept.
+
+        Like a text or a histogram, it goes the way of a logged number: it belongs to the same
+        step, reaches the loggers with it, and is dropped or rewound where that is.
+        """
+        check_name("image", name)
+        content = encode_image(image, f"The image {name!r}")
+        self._inbox.logged["image", name] = Media("image", name, content)
+
+    def log_text(self, name: str, text: str) -> None:
+        """Add rank 0's text to this step, as results/texts/NAME/step-NNNNNNNNN.txt."""
+        check_name("text", name)
+        if not isinstance(text, str):
+            raise InputError(f"The text {name!r} must be a str, not {type(text).__name__}.")
+        if len(text) > MAX_TEXT_CHARACTERS:
+            raise InputError(
+                f"The text {name!r} has more than {MAX_TEXT_CHARACTERS:,} characters, the limit."
+            )
+        content = text.encode(errors="backslashreplace")
+        self._inbox.logged["text", name] = Media("text", name, content)
+
+    def log_histogram(self, name: str, values: Any) -> None:
+        """Add a histogram to this step, as results/histograms/NAME/step-NNNNNNNNN.json.
+
+        `values` is a tensor, an array or a list, of any shape. Rank 0's are counted, or all of a
+        sharded tensor's, which every rank must then log.
+        """
+        check_name("histogram", name)
+        what = f"The histogram {name!r}"
+        if is_sharded(values):
+            self._inbox.logged["histogram", name] = count_shard(name, values, what)
+        else:
+            content = count_values(values, what).histogram().encode()
+            self._inbox.logged["histogram", name] = Media("histogram", name, content)
 
     def write_result(self, name: str, content: str | bytes) -> Path | None:
         """Write a file for this step: "samples.txt" becomes results/samples/step-NNNNNNNNN.txt.

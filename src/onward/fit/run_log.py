@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from onward.conf import StopCriterionConf, TrainingConf
+from onward.errors import warn
+from onward.files import replace_file
 from onward.fit.early_stop import StopCriterion
 from onward.loggers.base import Logger, Loggers
 from onward.metrics.best import Best
 from onward.runfolder.folder import RunFolder
+from onward.runfolder.media import Kind, Media, list_media, media_path, read_media
 
 
 class RunLog:
@@ -35,6 +38,9 @@ class RunLog:
         self._former_bests: list[dict[str, Any]] = []
         self.milestones: list[int] = []
         """The steps that were saved for `keep_every`, whatever that key is now."""
+        self._media: dict[tuple[Kind, str], Media] = {}
+        """Those of the open line's step, which the loggers get when it is closed."""
+        self._at_first_step = True
 
     def note(self, step: int, values: Mapping[str, float]) -> None:
         self.line |= values
@@ -43,13 +49,40 @@ class RunLog:
         if self.best.metric is not None and self.best.metric in values:
             self.best.offer(values[self.best.metric], step)
 
+    def note_media(self, step: int, media: Iterable[Media]) -> None:
+        """Written at once, so that a checkpoint of this step needn't carry them."""
+        for item in media:
+            if self._folder is not None:
+                path = media_path(self._folder.results, step, item.kind, item.name)
+                replace_file(path, [item.content])
+            if self.loggers.want_media:
+                self._media[item.kind, item.name] = item
+
     def write_line(self, step: int) -> None:
         """Close the step's line, so that each step is written once however many log to it."""
         line, self.line = self.line, {}
         if line:
             self._append(step, line)
             self.lines += 1
+        if media := self._take_media(step):
+            self.loggers.call("log_media", step, media)
+        if line:
             self.loggers.call("log", step, line)
+
+    def _take_media(self, step: int) -> list[Media]:
+        media, self._media = self._media, {}
+        if self._at_first_step and self._folder is not None and self.loggers.want_media:
+            # The step that a run resumes at comes to the loggers again, with all that it had.
+            files = [file for file in list_media(self._folder.results) if file.step == step]
+            media = {(m.kind, m.name): m for m in read_media(self._folder.results, files)}
+        self._at_first_step = False
+        for kind, name in media:
+            if name in self.latest:
+                warn(
+                    f"The {kind} {name!r} has the name of a logged number, and TensorBoard and W&B "
+                    "show only one of the two. Rename it."
+                )
+        return [media[key] for key in sorted(media)]
 
     @contextmanager
     def last_line(self, step: int) -> Iterator[None]:

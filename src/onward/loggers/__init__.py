@@ -5,8 +5,17 @@ from onward.loggers.csv import CSVLogger
 from onward.loggers.mlflow import MLflowLogger
 from onward.loggers.tensorboard import TensorBoardLogger
 from onward.loggers.wandb import WandbLogger
+from onward.runfolder.media import Media
 
-__all__ = ["NAMES", "CSVLogger", "Logger", "MLflowLogger", "TensorBoardLogger", "WandbLogger"]
+__all__ = [
+    "NAMES",
+    "CSVLogger",
+    "Logger",
+    "MLflowLogger",
+    "Media",
+    "TensorBoardLogger",
+    "WandbLogger",
+]
 
 NAMES: dict[str, type[Logger]] = {
     "csv": CSVLogger,

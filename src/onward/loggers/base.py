@@ -1,17 +1,18 @@
 """The interface of a logger, and the guard that keeps a failing one from ending the training."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from onward.errors import InputError, warn
+from onward.runfolder.media import Media
 
 if TYPE_CHECKING:
     from onward.callbacks.run import Run
 
 
 class Logger:
-    """Receives each line of `metrics.jsonl`, on rank 0."""
+    """Receives each line of `metrics.jsonl`, and the logged media, on rank 0."""
 
     def start(self, run: "Run") -> None:
         """The run goes on from `run.step`. By now `metrics.jsonl` holds the earlier steps only;
@@ -19,6 +20,9 @@ class Logger:
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         """All the values of one step."""
+
+    def log_media(self, step: int, media: Sequence[Media]) -> None:
+        """All the images, texts and histograms of one step, before its values if it has any."""
 
     def close(self) -> None:
         """The fit has ended, in any way but a kill; or `start` has failed."""
@@ -38,6 +42,11 @@ class Loggers:
     def __init__(self, loggers: Iterable[Logger]) -> None:
         self._loggers = list(loggers)
         self._failed: set[int] = set()
+
+    @property
+    def want_media(self) -> bool:
+        """Whether any of them has a use for media."""
+        return any(type(logger).log_media is not Logger.log_media for logger in self._loggers)
 
     def call(self, method: str, *args: Any) -> None:
         for logger in list(self._loggers):

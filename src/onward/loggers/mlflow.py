@@ -3,21 +3,25 @@
 import math
 import os
 import re
+import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_hexdigest
 
 from onward.errors import needs_extra, warn
+from onward.files import remove, replace_file
 from onward.loggers.base import Logger
 from onward.loggers.source import Source
+from onward.runfolder.media import Media, media_path
 
 if TYPE_CHECKING:
     from onward.callbacks.run import Run
 
-_ID_TAG = "onward.id"
+_ID_TAG, _MEDIA_TAG = "onward.id", "onward.media_step"
 _BATCH = 1000
 _MAX_NAME, _MAX_VALUE = 230, 6000
 _STATUS = {"finished": "FINISHED", "stopped early": "FINISHED", "failed": "FAILED"}
@@ -28,7 +32,7 @@ _REST = 20
 
 
 class MLflowLogger(Logger):
-    """Logs each key as a metric, and the config as parameters.
+    """Logs each key as a metric, the config as parameters, and media as artifacts.
 
     Args:
         tracking_uri: by default MLflow's own: MLFLOW_TRACKING_URI, or else ./mlflow.db.
@@ -61,6 +65,7 @@ class MLflowLogger(Logger):
         self._source = Source(run)
         self._pending: list[Any] = []
         self._next_request, self._warned = 0.0, False
+        self._outbox = _Outbox()
         with _impatient():
             self._client = MlflowClient(self._uri)
             found = self._find_or_create()
@@ -75,13 +80,24 @@ class MLflowLogger(Logger):
             if len(self._pending) >= _BATCH:
                 self._send()
         self._send()
+        # These go later, so that an artifact store which fails doesn't cost the metrics too.
+        for step, media in self._source.media_after(int(found.data.tags.get(_MEDIA_TAG, -1))):
+            self._outbox.add(step, media)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        # Not on a thread: the client's retries draw from `random`, which a step may be using.
         self._queue(step, values)
+        self._send_if_rested()
+
+    def log_media(self, step: int, media: Sequence[Media]) -> None:
+        self._outbox.add(step, media)
+        self._send_if_rested()
+
+    def _send_if_rested(self) -> None:
+        # Not on a thread: the client's retries draw from `random`, which a step may be using.
         if (started := time.monotonic()) >= self._next_request:
             try:
                 self._send()
+                self._send_media()
             finally:
                 self._next_request = started + _REST * (time.monotonic() - started)
 
@@ -92,8 +108,10 @@ class MLflowLogger(Logger):
             self._send()
             with _impatient():
                 self._client.set_terminated(run_id, _STATUS.get(self._source.outcome(), "KILLED"))
+            self._send_media()
         finally:
             self._run_id = None
+            self._outbox.clear()
 
     def _find_or_create(self) -> Any:
         from mlflow.exceptions import MlflowException
@@ -147,6 +165,35 @@ class MLflowLogger(Logger):
             while self._pending:
                 self._client.log_batch(self._run_id, self._pending[:_BATCH], synchronous=True)
                 del self._pending[:_BATCH]
+
+    def _send_media(self) -> None:
+        """A file that goes again replaces itself, so the tag only has to prevent gaps."""
+        assert self._run_id is not None
+        if (folder := self._outbox.folder) is not None:
+            with _impatient():
+                self._client.log_artifacts(self._run_id, str(folder))
+                self._client.set_tag(self._run_id, _MEDIA_TAG, self._outbox.step, synchronous=True)
+            self._outbox.clear()
+
+
+class _Outbox:
+    """The media that are yet to be sent. They wait on disk, since an outage may be long."""
+
+    def __init__(self) -> None:
+        self.folder: Path | None = None
+        self.step = -1
+
+    def add(self, step: int, media: Sequence[Media]) -> None:
+        self.folder = self.folder or Path(tempfile.mkdtemp(prefix="onward-mlflow-"))
+        for item in media:
+            path = media_path(self.folder, step, item.kind, _name(item.name))
+            replace_file(path, [item.content], flush=False)
+        self.step = step
+
+    def clear(self) -> None:
+        folder, self.folder = self.folder, None
+        if folder is not None:
+            remove(folder)
 
 
 def _differs(key: str, held: float, value: float) -> bool:

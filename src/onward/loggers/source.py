@@ -1,9 +1,13 @@
 """What the loggers read from the run folder, to carry on where an earlier start left off."""
 
+import heapq
 import json
 import secrets
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import cached_property
+from itertools import groupby
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +15,10 @@ from xxhash import xxh3_64_hexdigest
 
 from onward.errors import InputError
 from onward.files import replace_file
+from onward.loggers.base import Logger
 from onward.runfolder.attempts import read_attempt
 from onward.runfolder.folder import RunFolder
+from onward.runfolder.media import Kind, Media, MediaFile, list_media, read_media
 from onward.runfolder.reading import figures_of, flatten, read_settings
 from onward.runfolder.set_aside import SetAside
 
@@ -48,6 +54,35 @@ class Source:
         for line in log.records(log.find_cut(step + 1).end if step >= 0 else 0):
             if line["step"] > step:
                 yield line["step"], figures_of(line)
+
+    def media_after(self, step: int) -> Iterator[tuple[int, list[Media]]]:
+        """Like `lines_after`. Those of the step that the run starts from are yet to come."""
+        missing = (file for file in self._media_files if step < file.step < self._run.step)
+        for at, files in groupby(missing, attrgetter("step")):
+            assert self._folder is not None
+            if media := [*read_media(self._folder.results, files)]:
+                yield at, media
+
+    def fill_in(self, logger: Logger, step: int) -> None:
+        """Give a logger that has up to `step` the rest, in the order of a live run."""
+        media = ((at, logger.log_media, found) for at, found in self.media_after(step))
+        lines = ((at, logger.log, values) for at, values in self.lines_after(step))
+        calls: Iterator[tuple[int, Any, Any]] = heapq.merge(media, lines, key=itemgetter(0))
+        for at, method, content in calls:
+            method(at, content)
+
+    def label(self, media: Media) -> str:
+        """For a tool in which a name has one kind. The kind that had the name first keeps it."""
+        first = self._first_kinds.setdefault(media.name, media.kind)
+        return media.name if first == media.kind else f"{media.name} ({media.kind})"
+
+    @cached_property
+    def _first_kinds(self) -> dict[str, Kind]:
+        return {file.name: file.kind for file in reversed(self._media_files)}
+
+    @cached_property
+    def _media_files(self) -> list[MediaFile]:
+        return [] if self._folder is None else list_media(self._folder.results)
 
     def line_at(self, step: int) -> tuple[int, dict[str, float] | None]:
         """How many lines the log has up to `step`, and that step's values if it has them."""

@@ -1,8 +1,10 @@
 """The log as a run in Weights & Biases."""
 
+import html
+import io
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
@@ -12,13 +14,15 @@ from onward.errors import InputError, needs_extra, suggest
 from onward.files import flush_to_disk, replace_file
 from onward.loggers.base import Logger
 from onward.loggers.source import Source
+from onward.runfolder.histogram import Histogram
+from onward.runfolder.media import Media
 
 if TYPE_CHECKING:
     from onward.callbacks.run import Run
 
 
 class WandbLogger(Logger):
-    """Logs each key to the run's history, and the config.
+    """Logs each key, image, text and histogram to the run's history, and the config.
 
     Args:
         project: by default WANDB_PROJECT, or else "onward".
@@ -61,13 +65,22 @@ class WandbLogger(Logger):
             self._held, self._offline = files.settle(source.reached_before()), files
         else:
             self._held = self._run.step - 1
-        for step, values in source.lines_after(self._held):
-            self.log(step, values)
+        self._open_step: int | None = None
+        source.fill_in(self, self._held)
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        if step > self._held:  # A history only grows, so a step that is redone isn't sent again.
+        # A history only grows, so a step that is redone isn't sent again.
+        if step > self._held or step == self._open_step:
             self._run.log(dict(values), step=step, commit=True)
-            self._held = step
+            self._held, self._open_step = step, None
+
+    def log_media(self, step: int, media: Sequence[Media]) -> None:
+        if step > self._held:
+            shown = {self._source.label(item): _shown(item) for item in media}
+            # A step has one row. Its values close that, or else the next step or the end does.
+            row = {label: value for label, value in shown.items() if value is not None}
+            self._run.log(row, step=step, commit=False)
+            self._held = self._open_step = step
 
     def close(self) -> None:
         run, self._run = self._run, None
@@ -76,6 +89,23 @@ class WandbLogger(Logger):
             run.finish(exit_code=int(self._source.outcome() not in ("finished", "stopped early")))
             if offline is not None:
                 offline.note_closed(self._held)
+
+
+def _shown(media: Media) -> Any:
+    """None for a histogram without bins, which W&B has no form for."""
+    import wandb
+    from PIL import Image
+
+    if media.kind == "image":
+        return wandb.Image(Image.open(io.BytesIO(media.content)))
+    if media.kind == "text":
+        text = html.escape(media.content.decode(errors="replace"))
+        return wandb.Html(f'<pre style="white-space: pre-wrap">{text}</pre>')
+    found = Histogram.decode(media.content)
+    if found is None or not found.counts:
+        return None
+    bins: Any = (found.counts, found.edges)
+    return wandb.Histogram(np_histogram=bins)
 
 
 class _OfflineFiles:
