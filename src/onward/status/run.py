@@ -1,22 +1,21 @@
-"""Where a run stands, from its folder alone: without torch, and without disturbing a live job."""
+"""Where one run stands."""
 
 import json
 import math
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import accumulate, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from onward.checkpoint.manifest import Manifest, read_manifest
-from onward.errors import DamagedCheckpointError, InputError, some
+from onward.errors import DamagedCheckpointError, InputError, some, warn
 from onward.runfolder.attempts import Attempt
 from onward.runfolder.folder import RunFolder
+from onward.runfolder.lineage import Fork, read_lineage
 from onward.runfolder.reading import figures_of, reading_run
 from onward.text.formatting import format_duration, format_number, printable
-
-__all__ = ["Status", "read_status"]
 
 RECENT_LINES, RECENT_BYTES = 20_000, 2**24
 _ACTIVITIES = {"data": "waiting for data"}
@@ -41,9 +40,11 @@ class Status:
     seconds_redone: float
     seconds_left: float | None
     attempts: list[Attempt]
+    lineage: list[Fork] = field(default_factory=list)
+    """The oldest fork first. Only a fork's JSON has this key."""
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps({k: v for k, v in asdict(self).items() if k != "lineage" or v})
 
     def __str__(self) -> str:
         lines = [f"{printable(self.run_dir)}: {printable(self.headline())}"]
@@ -66,6 +67,7 @@ class Status:
         facts = {"last": [_figure(key.ljust(width), **found) for key, found in self.last.items()]}
         if self.best is not None:
             facts["best"] = [_figure(**self.best | {"metric": self.best["metric"].ljust(width)})]
+        facts["forked from"] = self._forks()
         facts["checkpoints"] = [some(self.checkpoints[::-1], 12) or "none"]
         facts["restarts"] = ["; ".join(self._restarts())]
         facts["set aside"] = [attempt.set_aside for attempt in self.attempts if attempt.set_aside]
@@ -84,6 +86,15 @@ class Status:
                 f"{ago} ago on {last.host} ({ranks}{last.device}, pid {last.pid})"
             ]
         return {label: texts for label, texts in facts.items() if texts}
+
+    def _forks(self) -> list[str]:
+        """Its parent first, and then the parent's parent. Under each is what that fork changed."""
+        lines = []
+        for generation, fork in enumerate(reversed(self.lineage)):
+            lead = "which is from " if generation else ""
+            lines.append(f"{lead}{fork.parent} at step {fork.step}")
+            lines += [f"  {change}" for change in fork.changes]
+        return lines
 
     def _restarts(self) -> list[str]:
         """How many there were, and then what each one's check found, newest first."""
@@ -125,6 +136,7 @@ def read_status(run_dir: str | Path) -> Status:
             raise _no_run(folder.path)
         checkpoints = folder.store.checkpoints()
         manifest, last = _newest_manifest(checkpoints), _last_figures(folder)
+        lineage = _lineage(folder)
 
     state, detail = _state(live, attempts)
     reached = [*checkpoints, *(found["step"] for found in last.values())]
@@ -152,7 +164,16 @@ def read_status(run_dir: str | Path) -> Status:
         seconds_redone=redone * (seconds["steps"] + seconds["data"]) / max(timed_steps, 1),
         seconds_left=left,
         attempts=attempts,
+        lineage=lineage,
     )
+
+
+def _lineage(folder: RunFolder) -> list[Fork]:
+    try:
+        return read_lineage(folder.path)
+    except InputError as error:  # A damaged folder still has a status.
+        warn(str(error))
+        return []
 
 
 def _no_run(path: Path) -> InputError:

@@ -1,0 +1,83 @@
+"""Several runs at once: finding them, naming them, and telling their settings apart."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from onward.errors import InputError
+from onward.runfolder.folder import RunFolder
+
+MAX_DEPTH, MAX_FOLDERS = 4, 100_000
+
+
+def _is_run(path: Path) -> bool:
+    """A folder that can't be looked into counts, so that it is reported and not passed over."""
+    try:
+        return path.is_dir() and RunFolder(path).exists()
+    except OSError:
+        return True
+
+
+def holds_runs(path: Path) -> bool:
+    """Whether it is no run itself, but has some below it, as a sweep's folder does."""
+    path = path.expanduser()
+    return next(_runs_below(path), path) != path
+
+
+def find_runs(paths: Iterable[str | Path]) -> list[Path]:
+    """Each path, or the runs below it, once. A path without any stays, for its reader to refuse."""
+    found: dict[str, Path] = {}
+    for given in paths:
+        path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
+        for run in sorted(_runs_below(path), key=in_natural_order) or [path]:
+            found.setdefault(os.path.realpath(run), run)
+    return [*found.values()]
+
+
+def _runs_below(top: Path) -> Iterator[Path]:
+    pending = [(top, 0)]
+    for path, depth in pending:
+        if _is_run(path):
+            yield path
+        elif depth < MAX_DEPTH:
+            with suppress(OSError), os.scandir(path) as entries:
+                inside = (e for e in entries if not e.name.startswith(".") and e.is_dir())
+                pending += [(Path(entry), depth + 1) for entry in inside]
+        if len(pending) > MAX_FOLDERS:
+            raise InputError(
+                f"{top} holds more than {MAX_FOLDERS:,} folders. Name the runs, or a folder "
+                "nearer to them."
+            )
+
+
+def in_natural_order(name: object) -> list[Any]:
+    """A key for sorting that puts "seed-2" before "seed-10"."""
+    parts = re.split(r"([0-9]{1,18})", str(name))
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def short_names(paths: Sequence[Path]) -> list[str]:
+    """The shortest endings of the paths that tell them apart."""
+    length = 1
+    while len(names := {path.parts[-length:]: None for path in paths}) < len(paths):
+        length += 1
+    return [Path(*parts).as_posix() for parts in names]
+
+
+def spell(value: Any) -> str:
+    """As YAML would, so that the text "1" and the number 1 look as different as they are."""
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def differing_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The settings that not all runs have alike, but for the run folder."""
+    keys = dict.fromkeys(key for run in settings for key in run if key != "run_dir")
+    return [
+        key
+        for key in keys
+        if len({spell(run[key]) if key in run else None for run in settings}) > 1
+    ]
