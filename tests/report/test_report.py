@@ -11,9 +11,11 @@ from html.parser import HTMLParser
 from itertools import pairwise
 from xml.etree.ElementTree import TreeBuilder
 
+import numpy as np
 import pytest
 import support
 import torch
+import toy
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -22,6 +24,7 @@ from onward import Callback, Trainer, TrainingConf, TrainState, setup
 from onward.errors import InputError
 from onward.report import write_report
 from onward.runfolder.folder import Attempt, RunFolder
+from onward.runfolder.lineage import Fork, write_lineage
 
 MARKUP = "\"'><img src=x onerror=document.body.remove()></script><!--&amp;"
 
@@ -237,12 +240,37 @@ def test_users_text_stays_text_and_nothing_is_fetched(marked_up):
     assert_text_stayed_text(report(*marked_up), marked_up)
 
 
-def test_in_chromium(marked_up, tmp_path):
+def in_chromium(runs, reader):
+    """The page after the script `reader` has acted on it. The page's policy has to name that
+    script, or it would not run."""
     if (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) is None:
         pytest.skip("needs Chromium")
-    page = tmp_path / "report.html"
-    write_report(marked_up, page)
-    # A script that acts as a reader. The page's policy has to name it, or it would not run.
+    page = runs[0].parent / "report.html"
+    write_report(runs, page)
+    html = page.read_text("utf-8").replace("script-src ", "script-src 'nonce-reader' ")
+    page.write_text(
+        html.replace("</body>", f'<script nonce="reader">{reader}</script></body>'), "utf-8"
+    )
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking "
+    flags += "disable-component-update disable-sync enable-logging=stderr dump-dom"
+    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
+    command = [chromium, *(f"--{flag}" for flag in flags.split())]
+    command += [
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={runs[0].parent / 'profile'}",
+    ]
+    done = subprocess.run(
+        [*command, page.as_uri()], capture_output=True, encoding="utf-8", check=True
+    )
+
+    assert "CONSOLE" not in done.stderr
+    shown = parse(done.stdout)
+    body = shown.find("body")
+    body.remove(body.findall("script")[-1])
+    return shown
+
+
+def test_in_chromium(marked_up):
     reader = """
         const at = (selector) => document.querySelector(selector);
         const {right, y, height} = at("svg.linear").getBoundingClientRect();
@@ -257,28 +285,129 @@ def test_in_chromium(marked_up, tmp_path):
             pictures: [...document.images].map((img) => [img.naturalWidth, img.offsetWidth > 0]),
         });
     """
-    html = page.read_text("utf-8").replace("script-src ", "script-src 'nonce-reader' ")
-    page.write_text(
-        html.replace("</body>", f'<script nonce="reader">{reader}</script></body>'), "utf-8"
-    )
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking "
-    flags += "disable-component-update disable-sync enable-logging=stderr dump-dom"
-    flags += " no-sandbox" * (hasattr(os, "geteuid") and os.geteuid() == 0)
-    command = [chromium, *(f"--{flag}" for flag in flags.split())]
-    command += ["--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}"]
-    done = subprocess.run(
-        [*command, page.as_uri()], capture_output=True, encoding="utf-8", check=True
-    )
-
-    assert "CONSOLE" not in done.stderr
-    shown = parse(done.stdout)
+    shown = in_chromium(marked_up, reader)
     body = shown.find("body")
-    body.remove(body.findall("script")[-1])
     assert_text_stayed_text(shown, marked_up)
     assert text(body.find("div[@id='readout']")) == f"{marked_up[0].name}: 2 at step 2"
     assert text(body.find(".//output")) == "step 1"
     seen = {"chart": True, "curve": "none", "pictures": [[4, True], [4, False]]}
     assert json.loads(body.get("data-seen")) == seen
+
+
+def test_smoothing_and_zoom_in_chromium(tmp_path):
+    noise = np.random.default_rng(0).normal(size=20_001)
+    short = {step: 5 + math.sin(step / 300) + noise[step] for step in range(5, 20_001, 5)}
+    # Every stretch of this one has 0 and 50 as its extremes, but its mean is 1.
+    lines = [{"step": n, "long": 50 * (n % 50 == 0), "train/lr": n % 2} for n in range(1, 20_001)]
+    for step, value in short.items():
+        lines[step - 1]["short"] = value
+    lines[6099]["train/skipped"] = lines[99]["train/skipped"] = 1
+    run = make_run(tmp_path / "run", lines)
+    write_lineage(run, [Fork("base", 7000, [])])
+    reader = """
+        const at = (selector) => document.querySelector(selector);
+        const figures = () => [...document.querySelectorAll(".chart")].map((one) => one.outerHTML);
+        const set = (selector, value, event) => {
+            at(selector).value = value;
+            at(selector).dispatchEvent(new Event(event));
+        };
+        const seen = {first: figures()}, svg = at("svg.linear");
+        svg.setPointerCapture = () => {};  // Only a real pointer can be captured.
+        for (const [type, share] of [["down", 0.4], ["move", 0.3], ["up", 0.3]]) {
+            const {x, y} = new DOMPoint(56 + 346 * share, 99).matrixTransform(svg.getScreenCTM());
+            svg.dispatchEvent(new PointerEvent(`pointer${type}`, {clientX: x, clientY: y}));
+        }
+        seen.dragged = [at("#from").valueAsNumber, at("#to").valueAsNumber];
+        set("#from", 6002, "change");
+        set("#to", 8000, "change");
+        seen.zoomed = figures();
+        set("#smoothing", 0.8, "input");
+        [seen.smoothed, seen.label] = [figures(), at("#memory").textContent];
+        set("#smoothing", 0, "input");
+        svg.dispatchEvent(new MouseEvent("dblclick"));
+        svg.querySelector(".cursor").removeAttribute("transform");
+        seen.last = figures();
+        document.body.dataset.seen = JSON.stringify(seen);
+    """
+    seen = json.loads(in_chromium([run], reader).find("body").get("data-seen"))
+    zoomed, smoothed = (charts(parse(f"<p>{''.join(seen[k])}</p>")) for k in ("zoomed", "smoothed"))
+    assert seen["dragged"] == pytest.approx([6000, 8000], abs=70)
+    assert seen["last"] == seen["first"]
+
+    inside = [step for step in short if 6002 <= step <= 8000]
+    steps, values = zip(*drawn(zoomed["short"], "curve"), strict=True)
+    assert steps == pytest.approx([6002, *inside], abs=1)
+    assert values[1:] == pytest.approx([short[step] for step in inside], abs=0.01)
+    for kind, step in {"skipped": 6100, "fork": 7000}.items():
+        assert [x for x, _ in drawn(zoomed["short"], kind)] == pytest.approx([step], abs=1)
+    assert ["data-thinned" in zoomed[key].attrib for key in ("short", "long")] == [False, True]
+
+    memory, (x, y) = float(seen["label"].split()[1]), np.array([*short.items()]).T
+    means = [np.average(y[x <= at], weights=np.exp((x[x <= at] - at) / memory)) for at in inside]
+    assert [v for _, v in drawn(smoothed["short"], "curve")[1:]] == pytest.approx(means, abs=0.003)
+    assert all(0.85 < value < 1.15 for _, value in drawn(smoothed["long"], "curve"))
+    assert drawn(smoothed["train/lr"], "curve") == drawn(zoomed["train/lr"], "curve")
+
+
+def test_a_forks_lineage_is_listed_and_marked(tmp_path):
+    lines = [{"step": step, "x": step} for step in range(1, 101)]
+    runs = [
+        make_run(tmp_path / "sweep" / name, lines, {"optimizer_settings": {"muon": {"lr": lr}}})
+        for name, lr in {"base": 0.1, "fork": 0.2}.items()
+    ]
+    write_lineage(runs[1], [Fork("first", 20, []), Fork(MARKUP, 60, [MARKUP])])
+    page = report(tmp_path / "sweep")
+    assert table(page, "lineage") == {
+        "fork": [MARKUP, "60", MARKUP],
+        "which is from": ["first", "20", "none"],
+    }
+    marks = [[round(x) for x, _ in drawn(charts(page)["x"], "fork", run)] for run in (0, 1)]
+    assert marks == [[], [20, 60]]
+    assert table(page, "differences") == {"optimizer_settings.muon.lr": ["0.1", "0.2"]}
+
+
+def test_skipped_steps_are_marks_and_a_list_and_no_curve(tmp_path):
+    def page_with(skipped, steps):
+        lines = [{"step": n, "x": 1, "train/skipped": int(n in skipped)} for n in range(1, steps)]
+        return report(make_run(tmp_path / str(len(skipped)) / "run", lines))
+
+    page = page_with({7, 30, 31, 32}, 50)
+    assert [*charts(page)] == [*table(page, "last")] == ["x"]
+    assert [round(x) for x, _ in drawn(charts(page)["x"], "skipped")] == [7, 30, 31, 32]
+    assert table(page, "skipped") == {"run": ["4", "7, 30–32"]}
+
+    assert table(page_with((), 30_000), "skipped") == {}
+    count, listed = table(page_with(range(2, 30_000, 2), 30_000), "skipped")["run"]
+    assert count == "14,999" and listed.endswith("398, 400 and 14,799 more, up to step 29998")
+    none, many = ((tmp_path / name / "report.html").stat().st_size for name in ("0", "14999"))
+    assert many - none < 20_000
+
+
+def test_logged_images_texts_and_histograms_are_shown(tmp_path):
+    def log(run):
+        run.log_image("a/b.c", torch.full((2, 2), run.step))
+        run.log_text(MARKUP.replace("/", ""), f"\n{run.step}{MARKUP}")
+        run.log_text("long", "é" * 10**5)
+        run.log_histogram("w", [run.step] * 9 + [0, math.nan])
+        run.log_histogram("empty", [])
+
+    options = {"run_dir": tmp_path / "run", "callbacks": [toy.At(1, log), toy.At(3, log)]}
+    toy.dial(torch.ones(4), options=options, max_steps=3).fit()
+    (tmp_path / "run/results/histograms/w/step-000000002.json").write_text('{"edges": [1]}')
+    page = report(tmp_path / "run")
+    assert pictures(page) == {"a/b.c": {1: 1, 3: 3}}
+    marked, long = page.findall(".//figure[@class='text']")
+    assert text(marked[0][0]) == MARKUP.replace("/", "")
+    assert [div.text for div in marked.iter("div")] == [f"\n{step}{MARKUP}" for step in (1, 3)]
+    assert text(long.find("div")) == "é" * 10**4 + "\n[The rest is in results/.]"
+
+    empty, histogram = page.findall(".//figure[@class='histogram']")
+    assert text(empty.find("p")) == "step 3: 0 values"
+    assert text(histogram.find("p")) == "step 3: 10 values from 0 to 3, and 1 not finite"
+    ticks = {tick.text: float(tick.get("x")) for tick in histogram.findall(".//text[@class='x']")}
+    for ridge, step in zip(histogram.findall(".//path[@data-step]"), "13", strict=True):
+        bars = re.findall(r"H([\d.]+)V([\d.]+)", ridge.get("d"))
+        assert float(min(bars, key=lambda bar: float(bar[1]))[0]) == ticks[step]
 
 
 def test_pictures_are_spread_over_the_run(tmp_path):

@@ -1,6 +1,5 @@
 """One self-contained HTML page about one or several runs. Nothing here needs torch."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,32 +7,34 @@ from onward.errors import InputError
 from onward.files import replace_file
 from onward.report.curves import read_curves
 from onward.report.page import RunView, render
-from onward.report.pictures import gather_pictures
+from onward.report.results import gather_results
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.reading import read_settings, reading_run
 from onward.status import read_status
+from onward.status.sweep import find_runs, short_names
 
 __all__ = ["write_report"]
 
 MAX_RUNS = 100
-PICTURE_BYTES = 8 * 2**20
 
 
 def write_report(runs: Sequence[str | Path] | str | Path, output: str | Path) -> None:
-    """Write the page for `runs`, which may still be training, to the file `output`."""
-    given = [runs] if isinstance(runs, str | Path) else runs
-    paths = [*dict.fromkeys(Path(os.path.abspath(Path(run).expanduser())) for run in given)]  # noqa: PTH100
+    """Write the page for `runs`, which may still be training, to the file `output`.
+
+    A folder that holds runs stands for them all.
+    """
+    paths = find_runs([runs] if isinstance(runs, str | Path) else runs)
     if not 1 <= len(paths) <= MAX_RUNS:
         raise InputError(f"A report takes 1 to {MAX_RUNS} runs, not {len(paths)}.")
     folders, target = [RunFolder(path) for path in paths], Path(output).expanduser().resolve()
     _check_output(target, folders)
     statuses = [read_status(path) for path in paths]  # A wrong path fails before any long read.
     views: list[RunView] = []
-    for name, folder, status in zip(_names(paths), folders, statuses, strict=True):
+    for name, folder, status in zip(short_names(paths), folders, statuses, strict=True):
         with reading_run(folder):
-            pictures = gather_pictures(folder.results, PICTURE_BYTES // len(paths))
-            settings, curves = read_settings(folder), read_curves(folder)
-        views.append(RunView(len(views), name, status, settings, curves, pictures))
+            results = gather_results(folder.results, share=1 / len(paths))
+            settings, (curves, skipped) = read_settings(folder), read_curves(folder)
+        views.append(RunView(len(views), name, status, settings, curves, skipped, results))
     replace_file(target, [render(views).encode(errors="backslashreplace")])
 
 
@@ -43,11 +44,3 @@ def _check_output(target: Path, folders: list[RunFolder]) -> None:
     inside = any(target.is_relative_to(folder.path.resolve()) for folder in folders)
     if inside and target.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{target} is inside a run folder, so its name must end in .html.")
-
-
-def _names(paths: list[Path]) -> list[str]:
-    """The shortest endings of the paths that tell them apart."""
-    length = 1
-    while len(names := {path.parts[-length:]: None for path in paths}) < len(paths):
-        length += 1
-    return [Path(*parts).as_posix() for parts in names]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Self
 
-_LARGEST = 1e300  # Beyond it, the span of an axis would overflow.
+LARGEST = 1e300  # Beyond it, the span of an axis would overflow.
 
 
 class Axis:
@@ -12,8 +12,8 @@ class Axis:
         self._start, self._end, self._log = start, end, log
         scaled = [*map(self._scale, values)] or [0]
         self._low, self._high = min(scaled), max(scaled)
-        if self._high - self._low <= max(abs(self._high) * 1e-7, 1 / _LARGEST):
-            margin = abs(self._high) / 10 if abs(self._high) > 1 / _LARGEST and not log else 1
+        if self._high - self._low <= max(abs(self._high) * 1e-7, 1 / LARGEST):
+            margin = abs(self._high) / 10 if abs(self._high) > 1 / LARGEST and not log else 1
             self._low, self._high = self._low - margin, self._high + margin
 
     def widened(self) -> Self:
@@ -25,8 +25,8 @@ class Axis:
         return self
 
     def _scale(self, value: float) -> float:
-        value = max(-_LARGEST, min(_LARGEST, value))
-        return math.log10(max(value, 1 / _LARGEST)) if self._log else value
+        value = max(-LARGEST, min(LARGEST, value))
+        return math.log10(max(value, 1 / LARGEST)) if self._log else value
 
     def place(self, value: float) -> float:
         share = (self._scale(value) - self._low) / (self._high - self._low)

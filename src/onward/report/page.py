@@ -4,6 +4,7 @@ import hashlib
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.resources import files
 from itertools import groupby
 from typing import Any
@@ -12,13 +13,19 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from onward import __version__
 from onward.report import tables
-from onward.report.chart import FRAME, Chart, Trace, lay_out
+from onward.report.chart import DOTTED_UP_TO, FRAME, MARKS, Chart, Trace, lay_out
 from onward.report.curves import MAX_KEYS, Curve
-from onward.report.pictures import Series
+from onward.report.marks import list_steps, spread_out
+from onward.report.results import Series
+from onward.report.ridges import lay_out_ridges
+from onward.runfolder.media import SUFFIXES, Kind
 from onward.status import Status
+from onward.status.sweep import in_natural_order
 from onward.text.formatting import format_duration, format_number
 
 _POINTS_ON_THE_PAGE, _FEWEST_POINTS, _MOST_POINTS = 60_000, 20, 700
+_WHOLE_POINTS_ON_THE_PAGE, _MOST_WHOLE_POINTS = 200_000, 16_000
+_SCRIPTS = ("axis.js", "charts.js", "page.js")
 _MAX_CELL_CHARACTERS = 2000
 _FIRST_GROUPS, _LAST_GROUP = ("train", "validation"), "performance"
 
@@ -30,41 +37,54 @@ class RunView:
     status: Status
     settings: dict[str, Any]
     curves: dict[str, Curve]
-    pictures: dict[str, Series]
+    skipped: Sequence[int]
+    results: dict[Kind, list[Series]]
 
-    @property
-    def restarts(self) -> list[int]:
-        return [attempt.first_step for attempt in self.status.attempts[1:]]
-
-    @property
-    def saves(self) -> list[int]:
-        """The steps of its checkpoints, those pruned since included."""
-        saved = {step for attempt in self.status.attempts for step in attempt.checkpoints}
-        return sorted(
-            step for step in saved | {*self.status.checkpoints} if step <= self.status.step
-        )
+    @cached_property
+    def marks(self) -> dict[str, list[int]]:
+        """The steps to mark on its curves, by kind. Checkpoints that were pruned since count."""
+        status = self.status
+        saved = {step for attempt in status.attempts for step in attempt.checkpoints}
+        steps = {
+            "restart": [attempt.first_step for attempt in status.attempts[1:]],
+            "fork": [fork.step for fork in status.lineage],
+            "skipped": self.skipped,
+            "checkpoint": [step for step in saved | {*status.checkpoints} if step <= status.step],
+        }
+        return {kind: spread_out(found) for kind, found in steps.items()}
 
 
 def render(runs: Sequence[RunView]) -> str:
-    script = files(__package__).joinpath("templates/page.js").read_text("utf-8")
+    templates = files(__package__).joinpath("templates")
+    script = "".join(templates.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
     logged = [*dict.fromkeys(key for run in runs for key in run.curves)]
-    titles = sorted({title for run in runs for title in run.pictures})
-    pictures = [(t, run, run.pictures[t]) for t in titles for run in runs if t in run.pictures]
     settings = [run.settings for run in runs]
     page = _templates().get_template("page.html")
     return page.render(
         runs=runs,
         differences=tables.differences(settings),
         charts=_charts(runs, logged[:MAX_KEYS]),
+        marked={kind for run in runs for kind, steps in run.marks.items() if steps},
+        drawing={
+            "frame": vars(FRAME),
+            "shapes": MARKS,
+            "dottedUpTo": DOTTED_UP_TO,
+            "marks": [run.marks for run in runs],
+        },
         logged_keys=len(logged),
         max_keys=MAX_KEYS,
-        pictures=pictures,
-        pictures_left_out=sum(len(series.files) - len(series.shown) for *_, series in pictures),
+        results={kind: _series(runs, kind) for kind in SUFFIXES},
         details=tables.details([run.status for run in runs], settings),
         version=__version__,
         script=script,
         script_digest=_base64(hashlib.sha256(script.encode()).digest()),
     )
+
+
+def _series(runs: Sequence[RunView], kind: Kind) -> list[tuple[RunView, Series]]:
+    """Those of one title are side by side."""
+    found = [(run, series) for run in runs for series in run.results[kind]]
+    return sorted(found, key=lambda pair: in_natural_order(pair[1].title))
 
 
 def _templates() -> Environment:
@@ -82,7 +102,9 @@ def _templates() -> Environment:
         base64=_base64,
         cut=_cut,
         duration=format_duration,
+        list_steps=list_steps,
         number=format_number,
+        ridges=lay_out_ridges,
         thousands="{:,}".format,
     )
     return templates
@@ -100,15 +122,19 @@ def _cut(value: object) -> str:
 def _charts(runs: Sequence[RunView], keys: list[str]) -> list[tuple[str, list[Chart]]]:
     """A chart for each key, under the headings of their groups."""
     curves = [run.curves[key] for run in runs for key in keys if key in run.curves]
-    for curve in curves:
-        curve.thin(min(max(_POINTS_ON_THE_PAGE // len(curves), _FEWEST_POINTS), _MOST_POINTS))
+    count = len(curves) or 1
+    points = min(max(_POINTS_ON_THE_PAGE // count, _FEWEST_POINTS), _MOST_POINTS)
+    whole_up_to = min(_WHOLE_POINTS_ON_THE_PAGE // count, _MOST_WHOLE_POINTS)
     ends = [max(curve.steps, default=0) for curve in curves]
     last_step = max(1, *ends, *(run.status.step for run in runs))
-    marks = [(run.restarts, run.saves) for run in runs]
+
+    def trace(run: RunView, curve: Curve) -> Trace:
+        drawn = curve.thinned(points)
+        is_whole = len(curve.steps) <= whole_up_to and not curve.counts
+        return Trace(run.index, drawn, curve if is_whole else drawn, run.marks)
 
     def chart(key: str) -> Chart:
-        having = [run for run in runs if key in run.curves]
-        traces = [Trace(run.index, run.curves[key], *marks[run.index]) for run in having]
+        traces = [trace(run, run.curves[key]) for run in runs if key in run.curves]
         return lay_out(key, traces, last_step)
 
     groups = groupby(sorted(keys, key=_place), _group)

@@ -1,11 +1,11 @@
 """The tables that have a column for each run."""
 
-import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from onward.report.curves import MAX_KEYS
+from onward.report.curves import MAX_KEYS, SKIPPED
 from onward.status import Status
+from onward.status.sweep import differing_keys, spell
 from onward.text.formatting import format_duration, format_number
 
 Rows = dict[str, list[str]]
@@ -14,7 +14,7 @@ Rows = dict[str, list[str]]
 
 def differences(settings: Sequence[dict[str, Any]]) -> Rows:
     rows = _side_by_side(map(_spelled, settings))
-    return {key: cells for key, cells in rows.items() if key != "run_dir" and len({*cells}) > 1}
+    return {key: rows[key] for key in differing_keys(settings)}
 
 
 def details(statuses: Sequence[Status], settings: Sequence[dict[str, Any]]) -> dict[str, Rows]:
@@ -34,16 +34,14 @@ def _side_by_side(by_run: Iterable[dict[str, str]]) -> Rows:
 
 
 def _spelled(settings: dict[str, Any]) -> dict[str, str]:
-    """As YAML would spell them, so that the text "1" and the number 1 differ on the page too."""
-    return {
-        key: json.dumps(value, ensure_ascii=False, default=str) for key, value in settings.items()
-    }
+    return {key: spell(value) for key, value in settings.items()}
 
 
 def _last_figures(status: Status) -> dict[str, str]:
     return {
         key: "not finite" if found["value"] is None else format_number(found["value"])
         for key, found in [*status.last.items()][:MAX_KEYS]
+        if key != SKIPPED
     }
 
 

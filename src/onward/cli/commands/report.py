@@ -5,12 +5,12 @@ import typer
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders. Several are overlaid.")],
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, or folders that hold runs.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")] = Path(
         "report.html"
     ),
 ) -> None:
-    """Write one self-contained HTML page of curves, configs and pictures.
+    """Write one self-contained HTML page of curves, configs and results. Runs are overlaid.
 
     Example: onward report runs/digits runs/digits-wide --output report.html
     """
