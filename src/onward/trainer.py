@@ -305,6 +305,7 @@ def _flush_logs(fit: Fit, figures: Mapping[str, float] | None = None) -> dict[st
             fit.hooks.call("on_log", values)
             logged, stop_requested = fit.inbox.take(fit.world)
             fit.log.note(fit.run.step, logged)
+    fit.log.note_media(fit.run.step, fit.inbox.take_media())
     if stop_requested:
         fit.progress.stop("callback")
     return values
@@ -318,6 +319,7 @@ def _keep_the_line(fit: Fit) -> None:
     figures = fit.windows.take("summary") if summary_is_due and fit.world.size == 1 else {}
     logged, _ = fit.inbox.take(World(alone=True))
     fit.log.note(fit.run.step, {**figures, **logged, **fit.evaluator.unlogged})
+    fit.log.note_media(fit.run.step, fit.inbox.take_media())
     fit.log.write_line(fit.run.step)
 
 
