@@ -116,6 +116,11 @@ def restore(inventory: Inventory, optimizer: Any, checkpoint: Checkpoint, name: 
             f"The {name} in {checkpoint.path} refers to {error}, which this job doesn't have. "
             "Resume with the code and the version of the optimizer that saved it."
         ) from None
+    load(inventory, optimizer, saved)
+
+
+def load(inventory: Inventory, optimizer: Any, saved: Any) -> None:
+    """`optimizer.load_state_dict(saved)`, with every value kept as it is."""
     with _still_sharing([*filter(is_optimizer, inventory.owners.values())]):
         _load(optimizer, saved)
 

@@ -1,54 +1,40 @@
-"""Reading weights from a run, a checkpoint or a safetensors file."""
+"""Reading weights from a run, a checkpoint, a file, or what another library saved."""
 
 import os
-import pickle
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
-
-import torch
-from safetensors import SafetensorError
 
 from onward.checkpoint.contents import MODEL
 from onward.checkpoint.manifest import MANIFEST
 from onward.checkpoint.reader import Checkpoint
-from onward.checkpoint.stats import RECORD_KEYS, TrainingStats
+from onward.checkpoint.stats import TrainingStats
 from onward.checkpoint.store import locate
-from onward.checkpoint.weightsfile import WeightsFile
 from onward.errors import CheckpointError, InputError, some, warn
-from onward.torchutil.private import CHECKPOINTED_PART, COMPILED_PART
+from onward.torchutil.private import CHECKPOINTED_PART
+from onward.weights.files import is_record, opened, read_file, record_in
+from onward.weights.libraries import is_foreign, read_foreign
+from onward.weights.pickles import has_unread, not_plain
+
+__all__ = ["PathLike", "Which", "is_record", "opened", "read_weights", "record_in"]
 
 Which = Literal["newest", "best", "average"]
 PathLike = str | os.PathLike[str]
 
 
-def is_record(name: str) -> bool:
-    return name.rpartition(".")[2] in RECORD_KEYS
-
-
-def record_in(entries: Mapping[str, Any]) -> TrainingStats | None:
-    """The outermost complete record among a state dict's or a header's entries."""
-    for name in sorted((name for name in entries if name.endswith(RECORD_KEYS[0])), key=len):
-        prefix = name.removesuffix(RECORD_KEYS[0])
-        if all(prefix + key in entries for key in RECORD_KEYS):
-            return TrainingStats.from_buffers({key: entries[prefix + key] for key in RECORD_KEYS})
-    return None
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    try:
-        yield WeightsFile(path)
-    except FileNotFoundError:
-        raise CheckpointError(f"{path} doesn't exist.") from None
-    except (SafetensorError, OSError, ValueError, RuntimeError, LookupError, TypeError) as error:
-        raise CheckpointError(f"{path} is not a sound safetensors file: {error}.") from error
-
-
 def read_weights(path: Path, which: Which, like: Any) -> tuple[dict[str, Any], TrainingStats]:
     if which not in ("newest", "best", "average"):
         raise InputError(f'which must be "newest", "best" or "average", not {which!r}.')
+    if is_foreign(path):
+        if which != "newest":
+            raise InputError(
+                f"{path} is not a run of Onward's, so it has no {which} weights to choose. "
+                "Give the checkpoint that you mean."
+            )
+        foreign = read_foreign(path)
+        if has_unread(foreign.weights):
+            raise not_plain(foreign.path)
+        return foreign.weights, foreign.stats
     if not path.is_file():
         checkpoint = Checkpoint(locate(path, best=which == "best"))
         weights, saved = checkpoint.read(MODEL, like=like, borrow=True), checkpoint.sections()
@@ -69,14 +55,7 @@ def read_weights(path: Path, which: Which, like: Any) -> tuple[dict[str, Any], T
         raise InputError(f"{path} is one set of weights. For the {which}, give the run folder.")
     if (path.parent / MANIFEST).exists():
         locate(path.parent)  # It has a checksum, so check it.
-    with path.open("rb") as head:
-        is_safetensors = head.read(9)[8:] == b"{"
-    if not is_safetensors:
-        return _read_torch_save(path)
-    with opened(path) as file:
-        weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        stats = record_in(file.metadata() or {}) or record_in(weights)
-    return weights, stats or TrainingStats()
+    return read_file(path)
 
 
 def _read_average(checkpoint: Checkpoint, like: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,25 +89,3 @@ def _best_is_averaged(checkpoint: Checkpoint) -> bool:
             "average, give that checkpoint with --weights average."
         )
     return bool(saved.get("average_is_scored"))
-
-
-def _read_torch_save(path: Path) -> tuple[dict[str, Any], TrainingStats]:
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
-        raise CheckpointError(
-            f"{path} is neither a safetensors file nor a torch.save file of plain tensors. Onward "
-            "reads with weights_only=True, so that a file can't run code. Where you trust the "
-            'file, load it yourself and save {"model": model.state_dict()}.'
-        ) from error
-    nested = isinstance(saved, Mapping) and isinstance(saved.get("model"), Mapping)
-    weights = saved["model"] if nested else saved
-    if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
-        raise CheckpointError(f'{path} holds neither a state dict nor a dict with "model".')
-    # The file may come from a compiled or a DDP model.
-    prefix = "module." if all(name.startswith("module.") for name in weights) else ""
-    weights = {
-        k.removeprefix(prefix).replace(f"{COMPILED_PART}.", ""): v for k, v in weights.items()
-    }
-    step = int(saved.get("step") or 0) if nested else 0
-    return weights, record_in(weights) or TrainingStats(iterations=step)
