@@ -86,6 +86,12 @@ def checkpoint_path(run_dir, step=None):
     return Path(run_dir) / "checkpoints" / f"step-{step:09d}"
 
 
+def files_in(folder):
+    """The content of each file below `folder`, by its path there."""
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
 def read_log(run_dir):
     return [json.loads(line) for line in (Path(run_dir) / "metrics.jsonl").read_text().splitlines()]
 

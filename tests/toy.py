@@ -118,6 +118,8 @@ def job(
     callbacks=(),
     stop=None,
     init_from=None,
+    fork_from=None,
+    validation=None,
     cosine=True,
     **settings,
 ):
@@ -150,10 +152,11 @@ def job(
         Noisy() if data is None else data,
         conf,
         run_dir=run_dir,
-        validation=Noisy(7),
+        validation=Noisy(7) if validation is None else validation,
         callbacks=[*usual, *callbacks],
         stop=stop,
         init_from=init_from,
+        fork_from=fork_from,
     )
 
 

@@ -66,21 +66,23 @@ def warn(message: str, category: type[OnwardWarning] = OnwardWarning) -> None:
         warnings.warn(message, category, stacklevel=2)
 
 
-_changes: ContextVar[list[str]] = ContextVar("changes")
+_changes: ContextVar[tuple[list[str], bool]] = ContextVar("changes")
 
 
 def warn_of_change(message: str) -> None:
     """Warn of something that a resume does differently, so that it promises no equal bits."""
-    _changes.get([]).append(message)
-    warn(message)
+    collected, intended = _changes.get(([], False))
+    collected.append(message)
+    if not intended:
+        warn(message)
 
 
 @contextmanager
-def collecting_changes() -> Iterator[list[str]]:
-    """The messages of `warn_of_change` inside the block."""
-    token = _changes.set([])
+def collecting_changes(*, intended: bool = False) -> Iterator[list[str]]:
+    """The messages of `warn_of_change` inside the block. `intended` ones are no warnings."""
+    token = _changes.set(([], intended))
     try:
-        yield _changes.get()
+        yield _changes.get()[0]
     finally:
         _changes.reset(token)
 

@@ -11,16 +11,20 @@ from typing import Any, NamedTuple, NoReturn
 
 from onward.callbacks.base import Callback
 from onward.callbacks.dispatch import check_callbacks, hooks_apart
+from onward.callbacks.metric import check_sets_are_known
 from onward.callbacks.run import Inbox, Run
 from onward.conf import StopCriterionConf, TrainingConf, as_stop_conf, as_training_conf
-from onward.data.spec import as_data
+from onward.data.spec import as_data, as_named_data
 from onward.distributed import World
 from onward.distributed.setup import place, take_job_start
 from onward.errors import InputError
 from onward.fit.agenda import NEVER, Agenda, Task
 from onward.fit.announcements import outcome_of
 from onward.fit.evaluation import Cancelled, Evaluator
+from onward.fit.fork_source import checked_source
 from onward.fit.plan import Plan
+from onward.fit.replay import redo_step
+from onward.fit.replayed import Replay
 from onward.fit.start import Fit, start_or_resume
 from onward.loggers.base import Logger, check_loggers
 from onward.runfolder.location import local_run_dir
@@ -53,10 +57,12 @@ class Trainer:
     Args:
         state: the model, its optimizer and whatever else is saved.
         loss_fn: `loss_fn(model, batch)`, or a dict of them with the optimizers' keys.
-        data: a dataset, or `Data` for more control. So is `validation`.
+        data: a dataset, or `Data` for more control.
+        validation: the same, or a dict of them by name.
         run_dir: the run folder. Without one, nothing is written.
         stop: when to stop early.
         init_from: a run, a checkpoint or a weights file that a new run takes its weights from.
+        fork_from: a run or a checkpoint that a new run goes on from, with all of its state.
         config: further sections for the run folder's `config.yaml`.
     """
 
@@ -73,19 +79,22 @@ class Trainer:
         stop: StopCriterionConf | None = None,
         loggers: Iterable[Logger] = (),
         init_from: str | os.PathLike[str] | None = None,
+        fork_from: str | os.PathLike[str] | None = None,
         config: Mapping[str, Any] | None = None,
     ) -> None:
         if not isinstance(state, TrainState):
             raise InputError("The Trainer's first argument is a TrainState(model, optimizer).")
         self.state, self.conf = state, as_training_conf(conf)
         self.run_dir = local_run_dir(run_dir)
+        self._fork_from = checked_source(fork_from, self.run_dir)
         self._job_start = take_job_start(conf)
         self._loss_fns = match_losses(loss_fn, turns_of(state.optimizer))
         self._data = as_data(data)
         if self._data.batch_size not in (None, self.conf.batch_size):
             raise InputError("Set the training batch_size in TrainingConf, not in Data.")
-        self._validation = None if validation is None else as_data(validation)
+        self._validation = None if validation is None else as_named_data(validation)
         self._callbacks, self._loggers = check_callbacks(callbacks), check_loggers(loggers)
+        check_sets_are_known(self._callbacks, self._validation or {})
         self._stop, self._init_from, self._config = as_stop_conf(stop), init_from, config or {}
         optimizers = by_name(state.optimizer).values()
         self.device = place([*replicated_modules(state).values()], optimizers, self.conf)
@@ -100,12 +109,13 @@ class Trainer:
         return Result(self.state.step, dict(fit.log.latest), best.value, reason, best.step)
 
     def validate(self, data: Any = None) -> dict[str, float]:
-        """Score the model as it is now, on `data` or the validation set. Nothing is written."""
+        """Score the model as it is now, on `data` or the validation sets. Nothing is written."""
         if data is None and self._validation is None:
             raise InputError("There is nothing to validate on: pass data, or validation=...")
-        inbox, data = Inbox(), as_data(self._validation if data is None else data)
+        inbox, sets = Inbox(), self._validation if data is None else as_named_data(data)
+        assert sets is not None
         with self._evaluator(inbox) as evaluator:
-            metrics = evaluator.validate(data)
+            metrics = evaluator.validate(sets)
         logged, _ = inbox.take(World.on_host())
         return metrics | logged
 
@@ -117,6 +127,13 @@ class Trainer:
         function = None if fn is None else self._plan().loss("", fn)
         with self._evaluator(Inbox()) as evaluator:
             return evaluator.predict(as_data(data), function)
+
+    def replay(self, step: int) -> Replay:
+        """Redo a step of the run in `run_dir` from the checkpoint before it, and say what it saw.
+
+        Nothing is written, so the run may be live, and afterwards the state is as it was.
+        """
+        return redo_step(self._plan(), step, _go_on)
 
     def _plan(self) -> Plan:
         return Plan(
@@ -131,6 +148,7 @@ class Trainer:
             stop=self._stop,
             loggers=self._loggers,
             init_from=self._init_from,
+            fork_from=self._fork_from,
             config=self._config,
         )
 
@@ -146,15 +164,8 @@ class Trainer:
 
 def _train(fit: Fit) -> str:
     """Take the run from where it stands to its end, and return the reason for that."""
-    progress, agenda = fit.progress, Agenda(_tasks(fit), fit.run.state, fit.progress)
-    if progress.tasks_done is not None:  # It had to leave during this step's validation.
-        _finish_step(fit, agenda)
-    else:
-        _flush_logs(fit)
-        if progress.reason is None:
-            fit.log.write_line(fit.run.step)
-    if progress.reason is None:
-        _take_steps(fit, agenda)
+    _go_on(fit)
+    progress = fit.progress
     assert progress.reason is not None
 
     fit.checkpointer.wait()
@@ -166,6 +177,22 @@ def _train(fit: Fit) -> str:
     if (vote := _agree(fit)).signal:
         _exit_interrupted(fit, vote)
     return progress.reason
+
+
+def _go_on(fit: Fit) -> None:
+    progress, agenda = fit.progress, Agenda(_tasks(fit), fit.run.state, fit.progress)
+    unfinished = progress.tasks_done is not None  # It had to leave during this step's validation.
+    if not unfinished:
+        _flush_logs(fit)
+    if fit.checkpointer.requested:  # From here on, a fork no longer needs its parent.
+        fit.checkpointer.save()
+        fit.checkpointer.wait()
+    if unfinished:
+        _finish_step(fit, agenda)
+    elif progress.reason is None:
+        fit.log.write_line(fit.run.step)
+    if progress.reason is None:
+        _take_steps(fit, agenda)
 
 
 def _take_steps(fit: Fit, agenda: Agenda) -> None:

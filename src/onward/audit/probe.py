@@ -172,11 +172,14 @@ class Probe(Callback):
         return found
 
     def _roots(self) -> Iterator[tuple[str, Any]]:
-        for key, prefix in (("data", "the data's"), ("validation", "the validation data's")):
-            data = self._given.get(key)
+        validation = self._given.get("validation")
+        sets = validation if isinstance(validation, dict) else {"": validation}
+        every = [("the data's", "", self._given["data"])]
+        every += [("the validation data's", name, data) for name, data in sets.items()]
+        for prefix, name, data in every:
             parts = vars(data) if isinstance(data, Data) else {"dataset": data}
             for part in ("dataset", "collate_fn", "order"):
-                yield f"{prefix} {part}", parts.get(part)
+                yield f"{prefix} {part}" + (f" {name!r}" if name else ""), parts.get(part)
         names = [type(callback).__name__ for callback in self._own_callbacks()]
         for index, (name, callback) in enumerate(zip(names, self._own_callbacks(), strict=True)):
             twins = names[:index].count(name)

@@ -98,6 +98,10 @@ class Hooks:
             for name in _NAMES
         }
 
+    def named(self) -> Mapping[str, Any]:
+        """The callbacks, by the names under which their states are saved."""
+        return self._callbacks
+
     def has_users(self, name: str) -> bool:
         """Whether a callback other than Onward's own has this hook."""
         having = (

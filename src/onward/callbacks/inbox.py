@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-import torch
-
 from onward.callbacks.histograms import ShardBins, add_up
 from onward.distributed import World
 from onward.errors import warn
@@ -19,8 +17,7 @@ class Inbox:
         self.logged: dict[str | tuple[Kind, str], Scalar | Media | ShardBins] = {}
         """Numbers by their keys, and media by kind and name. Whatever drops one drops both."""
         self.stop_requested = False
-        self.may_skip = self.skip_requested = False
-        """Whether the step's update is still to come, and whether it is to be left out."""
+        self.skip_requested = False
         self._media: list[Media] = []
 
     def take(self, world: World) -> tuple[dict[str, float], bool]:
@@ -34,7 +31,7 @@ class Inbox:
             elif isinstance(item, ShardBins):
                 shards.append(item)
             else:
-                numbers[key] = item.item() if torch.is_tensor(item) else item
+                numbers[key] = item
         everyone = world.gather((numbers, shards, self.stop_requested))
         self._media += _histograms((s for _, theirs, _ in everyone for s in theirs), world)
         by_key: dict[str, list[float]] = {}

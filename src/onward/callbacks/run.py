@@ -169,12 +169,15 @@ class Run:
 
     def skip(self) -> None:
         """Leave this step's update out, on every rank. Its examples are used up all the same."""
-        if not self._inbox.may_skip:
-            raise InputError(
-                "run.skip() works in on_before_update and on_batch_start, before the update."
-            )
+        if self._progress.pending_update is None:
+            raise InputError("run.skip() works only in on_before_update.")
         self._inbox.skip_requested = True
 
     def stop(self) -> None:
         """End the run for good after this step, on every rank."""
         self._inbox.stop_requested = True
+
+
+def data_origin(run: Run) -> Any:
+    """For Onward's own callbacks, which may load a step's examples again."""
+    return run._progress.data_origin

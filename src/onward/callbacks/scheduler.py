@@ -12,8 +12,8 @@ from onward.callbacks.base import Callback
 from onward.callbacks.counted import Counted, steppable
 from onward.callbacks.run import Run
 from onward.errors import InputError, suggest, warn
-from onward.state.schedule import Schedule, needs_metric
-from onward.torchutil.optimizers import by_name
+from onward.state.schedule import Schedule, load_states, needs_metric, states_of
+from onward.torchutil.optimizers import by_name, turns_of
 
 
 class LRSchedulerCallback(Callback):
@@ -23,7 +23,8 @@ class LRSchedulerCallback(Callback):
         make: `make(optimizer)` or `make(optimizer, run)` returns the scheduler.
         interval: step it after each "epoch", or after each "step" whose update was applied.
         metric: instead, step it with each logged value of this key, as a plateau scheduler needs.
-        optimizer: which one, if the state has a dict of them.
+        optimizer: which one: its key in a dict of them, or its place in a list. By default, each
+            optimizer in a list gets a scheduler of its own.
 
     If the scheduler's `step` requires the epoch or the step, it gets the number completed.
     The rate is logged as `train/lr`.
@@ -35,21 +36,21 @@ class LRSchedulerCallback(Callback):
         interval: str = "step",
         *,
         metric: str | None = None,
-        optimizer: str = "",
+        optimizer: str | int = "",
     ) -> None:
         if interval not in ("step", "epoch"):
             raise InputError(f'interval must be "step" or "epoch", not {interval!r}.')
         if not callable(make):
             raise InputError("Pass a function that makes the scheduler: lambda optimizer: ...")
-        self._make, self._optimizer = make, optimizer
+        self._make, self._optimizer = make, str(optimizer)
         self._interval, self._metric = None if metric else interval, metric
-        self._schedule: Schedule | None = None
+        self._schedules: list[Schedule] = []
         self._keys_seen: set[str] = set()
 
     @property
     def scheduler(self) -> Any:
-        """None until the fit starts."""
-        stepped = self._schedule and self._schedule.scheduler
+        """None until the fit starts. Of several, the first."""
+        stepped = self._schedules[0].scheduler if self._schedules else None
         return stepped.scheduler if isinstance(stepped, Counted) else stepped
 
     def _make_scheduler(self, optimizer: Optimizer, run: Run) -> Any:
@@ -60,26 +61,36 @@ class LRSchedulerCallback(Callback):
         return self._make(optimizer, run) if len(required) > 1 else self._make(optimizer)
 
     def on_fit_start(self, run: Run) -> None:
-        optimizers = by_name(run.state.optimizer)
-        if self._optimizer not in optimizers:
-            raise InputError(
-                f"Say which optimizer to schedule. {suggest(self._optimizer, optimizers)}"
-            )
-        optimizer = optimizers[self._optimizer]
-        if self._schedule is not None and self._schedule.optimizer is optimizer:
-            fresh, scheduler = False, self._schedule.scheduler
-        else:
-            made = self._make_scheduler(optimizer, run)
-            fresh, scheduler = True, steppable(made, self._interval, self._metric)
+        chosen, every = self._optimizer, by_name(run.state.optimizer)
+        optimizers = turns_of(run.state.optimizer).get(chosen, {chosen: every.get(chosen)})
+        if optimizers.keys() - every.keys():
+            raise InputError(f"Say which optimizer to schedule. {suggest(chosen, every)}")
+        self._schedules = [self._schedule_for(item, run) for item in optimizers.values()]
+
+    def _schedule_for(self, optimizer: Any, run: Run) -> Schedule:
+        for earlier in self._schedules:  # of a fit before this one
+            if earlier.optimizer is optimizer:
+                return Schedule(optimizer, earlier.scheduler, run.max_steps, fresh=False)
+        scheduler = steppable(self._make_scheduler(optimizer, run), self._interval, self._metric)
         if needs_metric(scheduler) and self._metric is None:
             raise InputError(
                 'A plateau scheduler needs a metric, such as metric="validation/loss".'
             )
-        self._schedule = Schedule(optimizer, scheduler, run.max_steps, fresh=fresh)
+        return Schedule(optimizer, scheduler, run.max_steps, fresh=True)
+
+    def join_fork(self, run: Run, updates: int | None) -> None:
+        """A schedule counts from the start of the first run. `updates` is the number made since
+        then, if this callback is new to the run."""
+        done = {"step": updates, "epoch": run.epoch + run.ends_epoch}.get(self._interval or "", 0)
+        for schedule in self._schedules:
+            if updates is None:
+                schedule.follow_its_function()
+            else:
+                schedule.catch_up(done or 0)
 
     def _step(self, *metric: float) -> None:
-        assert self._schedule is not None
-        self._schedule.step(*metric)
+        for schedule in self._schedules:
+            schedule.step(*metric)
 
     def on_step_end(self, run: Run) -> None:
         if self._interval == "step" and run.updated:
@@ -95,12 +106,10 @@ class LRSchedulerCallback(Callback):
             self._step(values[self._metric])
 
     def on_checkpoint_save(self, run: Run, checkpoint: dict[str, Any]) -> None:
-        assert self._schedule is not None
-        checkpoint.update(schedule=self._schedule.state_dict(), keys=sorted(self._keys_seen))
+        checkpoint.update(states_of(self._schedules), keys=sorted(self._keys_seen))
 
     def on_checkpoint_load(self, run: Run, checkpoint: dict[str, Any]) -> None:
-        assert self._schedule is not None
-        self._schedule.load_state_dict(checkpoint["schedule"])
+        load_states(self._schedules, checkpoint)
         self._keys_seen = set(checkpoint["keys"])
 
     def on_fit_end(self, run: Run) -> None:
@@ -127,7 +136,7 @@ class CosineSchedule(LRSchedulerCallback):
         warmup_steps: int = 0,
         period: int | None = None,
         period_mult: int = 1,
-        optimizer: str = "",
+        optimizer: str | int = "",
     ) -> None:
         if (
             (min_lr or 0) < 0

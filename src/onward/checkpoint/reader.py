@@ -64,6 +64,15 @@ class Checkpoint:
                 codec.decode(key, lambda *_: None): codec.described(node) for key, node in entries
             }
 
+    def hold_open(self) -> None:
+        """For the checkpoint of another job, which may prune it while this one is still reading."""
+        with reading(self.path):
+            for rank in range(self.manifest.ranks):
+                self._skeleton(rank)
+            for file in (*self.manifest.files, *self.manifest.frozen):
+                if file.endswith(".safetensors"):
+                    self._files[file] = self._open(file)
+
     def frozen_places(self, rank: int) -> dict[str, dict[str, list[str]]] | None:
         """By file and name, the frozen file and the name there of each tensor that `rank` left
         out. None if it was saved without `save_frozen_once`."""

@@ -66,6 +66,8 @@ class Batching:
     orders_as_given: bool = False
     """For a run that began in format 1, which took a DistributedSampler's share for a whole order.
     It goes on with the same examples."""
+    origin: Any = None
+    """Where a fork's data began, if that isn't where its step says. See `origin_of_fork`."""
 
     @property
     def step_size(self) -> int:

@@ -1,11 +1,12 @@
 """The steps of an indexed dataset. They are a function of the step's number: nothing is saved."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from typing import Any
 
 from onward.data.batching import Batching, Microbatch, StepData
+from onward.data.epochs import Epochs, Origin
 from onward.data.fetch import Fetcher, Gatherer, LoadRequest
 from onward.data.order import Order
 from onward.data.samplers import check_ranks_agree
@@ -40,7 +41,10 @@ class IndexedFeed:
                     f"{unit}. Lower batch_size or grad_agg_freq, or keep the last step."
                 )
             self._length -= self._length % unit
-        self.steps_per_epoch: int = -(-self._length // self._step_size)
+        origin = batching.origin and Origin(*batching.origin)
+        self._epochs = Epochs(self._length, self._step_size, origin)
+        self.steps_per_epoch: int = self._epochs.steps_each
+        self.extra_steps = self._epochs.extra_steps
 
     def identity(self) -> dict[str, Any]:
         """What decides the examples of each step, beside the seed and the step size."""
@@ -57,14 +61,41 @@ class IndexedFeed:
     def check_position(self, position: None) -> None:
         pass
 
-    def _locate(self, step: int) -> tuple[int, int, int]:
-        """A step's epoch, where in the epoch it starts, and how many examples it has."""
-        epoch, within = divmod(step, self.steps_per_epoch)
-        start = within * self._step_size
-        return epoch, start, min(self._step_size, self._length - start)
+    def origin_of_fork(self, parent: Mapping[str, Any], step: int, position: Any) -> Any:
+        """For going on at `step` of a run that had the identity `parent`: after the examples that
+        it has used, or with other data, at the start of the epoch that it was in."""
+        if parent["order"] == "stream":
+            epoch, start = position["epoch"] if position else 0, 0
+        else:
+            origin = parent.get("origin") and Origin(*parent["origin"])
+            epochs = Epochs(parent["epoch_length"], parent["step_size"], origin)
+            epoch, start, _, _ = epochs.locate(step)
+            start = start if self.has_the_examples_of(parent, step) else 0
+        end = self._order.length
+        if self._data.drop_last:
+            end -= (end - start) % self._step_size
+        if start >= end:
+            epoch, start, end = epoch + 1, 0, self._length
+        regular = self._epochs.locate(step)[:2] == (epoch, start) and end == self._length
+        return None if regular else [step, epoch, start, end]
+
+    def has_the_examples_of(self, parent: Mapping[str, Any], step: int) -> bool:
+        """As far as its identity shows."""
+        mine = self.identity()
+        if any(parent.get(key) != mine[key] for key in ("order", "dataset_length")):
+            return False
+        # An order of the user's may have another length, beyond what drop_last leaves out.
+        dropped = self._order.length - parent["epoch_length"]
+        return mine["order"] != "given" or dropped in range(
+            parent["step_size"] if self._data.drop_last else 1
+        )
+
+    def places(self, step: int, position: Any, examples: int) -> Sequence[int] | None:
+        """What to call the examples of a step that begins at `position`."""
+        return [*map(int, self.indices(step))]
 
     def indices(self, step: int) -> Indices:
-        epoch, start, examples = self._locate(step)
+        epoch, start, examples, _ = self._epochs.locate(step)
         return self._order.indices(epoch, start, start + examples)
 
     def _request(self, step: int, offset: int, indices: Indices) -> LoadRequest:
@@ -84,8 +115,7 @@ class IndexedFeed:
         with ExitStack() as stack:
             load = self._loader(steps, stack)
             for step in steps:
-                epoch, start, examples = self._locate(step)
-                ends_epoch = start + examples == self._length
+                epoch, start, examples, ends_epoch = self._epochs.locate(step)
                 yield StepData(
                     examples, epoch, ends_epoch, partial(load, step, epoch, start, examples)
                 )

@@ -80,6 +80,24 @@ def as_data(data: Any) -> Data:
     return data if isinstance(data, Data) else Data(data)
 
 
+def as_named_data(data: Any) -> dict[str, Data]:
+    """Validation's sets by name. A lone one has the name ""."""
+    if not isinstance(data, dict):
+        return {"": as_data(data)}
+    if not data or not all(isinstance(name, str) and name and "/" not in name for name in data):
+        raise InputError(
+            'Validation sets need names without a slash, as in {"web": a, "code": b}, '
+            f"but the keys are {[*data][:5]}."
+        )
+    sets = {}
+    for name, dataset in data.items():
+        try:
+            sets[name] = as_data(dataset)
+        except InputError as error:
+            raise InputError(f"The validation set {name!r}: {error}") from None
+    return sets
+
+
 def _is_indexed(dataset: Any) -> bool:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     return indexed and not isinstance(dataset, IterableDataset)

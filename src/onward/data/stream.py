@@ -3,14 +3,14 @@
 A stream is read one step ahead, since only that shows whether a step is its epoch's last.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count, cycle, islice
 from typing import Any
 
 from torch.utils.data import default_collate
 
-from onward.data import failures
+from onward.data import failures, stretches
 from onward.data.batching import Batching, Microbatch, StepData
 from onward.data.spec import Data
 from onward.data.stream_place import History, Position, StreamState, history_of
@@ -21,6 +21,7 @@ from onward.torchutil.tree import digest, is_opaque
 
 class StreamFeed:
     steps_per_epoch = None
+    extra_steps = 0
     gives_host_tensors = False
 
     def __init__(self, data: Data, batching: Batching) -> None:
@@ -52,6 +53,27 @@ class StreamFeed:
 
     def identity(self) -> dict[str, Any]:
         return {"order": "stream", "drop_last": self._data.drop_last}
+
+    def origin_of_fork(self, parent: Mapping[str, Any], step: int, position: Any) -> Any:
+        """For going on at `step` of a run that had the identity `parent`, at its `position`."""
+        goes_on = position and self.has_the_examples_of(parent, step)
+        return stretches.after_fork(parent, position, self._batching) if goes_on else None
+
+    def has_the_examples_of(self, parent: Mapping[str, Any], step: int) -> bool:
+        """A stream that begins with the fork's first step is another one."""
+        return bool(parent["order"] == "stream" and self._data.first_step != step)
+
+    def _read_before_step(self, epoch: int, index: int) -> int:
+        """How many examples of the epoch this rank has read by then."""
+        parts = stretches.up_to(self._batching, epoch, index)
+        return sum(steps * self._wanted(batching) for steps, batching in parts)
+
+    def places(self, step: int, position: Position | None, examples: int) -> Sequence[int] | None:
+        """A stream's examples go by their places in the epoch, if all ranks read the same."""
+        if self._per_rank:
+            return None
+        first = self._read_before_step(position["epoch"], position["index"]) if position else 0
+        return range(first, first + examples)
 
     def indices(self, step: int) -> None:
         return None
@@ -127,12 +149,15 @@ class StreamFeed:
             if step_data.ends_epoch and not self._batching.training:
                 return
 
-    def check_position(self, position: Position) -> None:
+    def check_position(self, position: Position | None) -> None:
+        if position is None:  # A fork begins this stream.
+            return
         ranks = position["ranks"]
         if ranks not in (None, self._world.size) or (self._per_rank and ranks is None):
             raise CheckpointError(
                 f"Each rank reads a stream of its own, so this run resumes on {ranks or 1} ranks, "
-                f"not on {self._world.size}. Or start a new run from it with init_from."
+                f"not on {self._world.size}. Or fork it, with fork_from and "
+                "Data(stream, first_step=...), to begin the streams anew."
             )
 
     def _seek(self, position: Position) -> tuple[int, int]:
@@ -161,14 +186,11 @@ class StreamFeed:
         return epoch, index
 
     def _open(self, epoch: int) -> None:
-        self._seed(epoch, 0, 0)  # Alike on all ranks, so that equal streams look equal.
+        # Alike on all ranks, so that equal streams look equal.
+        _seed(stretches.batching_at(self._batching, epoch, 0), epoch, 0, 0)
         if self._batching.training and hasattr(self._stream, "set_epoch"):
             self._stream.set_epoch(epoch)
         self._iterator = iter(self._stream)
-
-    def _seed(self, epoch: int, index: int, rank: int) -> None:
-        batching = self._batching
-        rng.seed_all(rng.derive(batching.seed, batching.purpose, epoch, index, 1 + rank))
 
     def _take(self, wanted: int, epoch: int, place: int) -> list[Any]:
         """The next examples, of which the first is the epoch's number `place`."""
@@ -192,10 +214,8 @@ class StreamFeed:
         own = f" of rank {self._world.rank}" if self._per_rank else ""
         return f"{self._batching.source} (the stream{own} in epoch {epoch}, counted from 0)"
 
-    @property
-    def _wanted(self) -> int:
+    def _wanted(self, batching: Batching) -> int:
         """How many examples this rank reads for a step."""
-        batching = self._batching
         if not self._per_rank:
             return batching.step_size
         return sum(size for _, size in batching.spans(batching.step_size, self._world.rank))
@@ -204,7 +224,7 @@ class StreamFeed:
         """The examples that this rank reads for a step."""
         if self._read_before and (epoch, index) in self._read_before:
             return self._read_before.pop((epoch, index))
-        batching, world = self._batching, self._world
+        batching, world = stretches.batching_at(self._batching, epoch, index), self._world
         items = []
         if index == 0:
             self._open(epoch)
@@ -215,7 +235,7 @@ class StreamFeed:
             self._restored = False
             if self._per_rank is None:
                 self._per_rank = self._ranks_differ(items)
-        self._seed(epoch, index + 1, world.rank if self._per_rank else 0)
+        _seed(batching, epoch, index + 1, world.rank if self._per_rank else 0)
         if self._per_rank and (
             self._data.drop_last or not batching.spans(batching.step_size, world.size - 1)
         ):
@@ -223,8 +243,8 @@ class StreamFeed:
                 "When each rank has a stream of its own, drop_last must be off and "
                 f"batch_size at least the number of ranks, {world.size}."
             )
-        wanted = self._wanted
-        items += self._take(wanted - len(items), epoch, index * wanted + len(items))
+        wanted, before = self._wanted(batching), self._read_before_step(epoch, index)
+        items += self._take(wanted - len(items), epoch, before + len(items))
         if self._data.drop_last:
             unit = wanted if batching.training else batching.batch_size
             del items[len(items) - len(items) % unit :]
@@ -285,7 +305,8 @@ class StreamFeed:
                 microbatches.append(Microbatch(collate(share), offset, size))
             except Exception as error:
                 within = sum(done.size for done in microbatches) if self._per_rank else offset
-                names = [str(index * self._wanted + within + at) for at in range(len(share))]
+                first = self._read_before_step(epoch, index) + within
+                names = [str(first + at) for at in range(len(share))]
                 failures.note_batch(error, collate, share, names, self._source(epoch))
                 raise
         return microbatches
@@ -295,3 +316,7 @@ class StreamFeed:
         if not self._spare:
             raise InputError("When the loss communicates, every rank's stream needs an example.")
         return (self._data.collate_fn or default_collate)([*islice(cycle(self._spare), size)])
+
+
+def _seed(batching: Batching, epoch: int, index: int, rank: int) -> None:
+    rng.seed_all(rng.derive(batching.seed, batching.purpose, epoch, index, 1 + rank))

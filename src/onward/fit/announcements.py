@@ -22,7 +22,7 @@ def announce_start(console: Console, run: Run, progress: Progress, resumed: Path
     if progress.is_idle:
         more = {
             "stop_criterion": "change the stop criterion",
-            "callback": "start a new run from it with init_from",
+            "callback": "start a new run from it with fork_from",
         }.get(progress.stopped_by or "", f"raise {progress.reason}")
         say(f"This run ended at step {run.step}. To train on, {more}.")
         return

@@ -5,6 +5,7 @@ from onward.callbacks.run import Inbox
 from onward.distributed import World
 from onward.state.progress import Progress
 from onward.step.review import Review, Reviewed
+from onward.step.tally import Verdict
 
 
 def review_by_callbacks(
@@ -13,11 +14,13 @@ def review_by_callbacks(
     """None if no callback has the hook, so that the step pays nothing for it."""
 
     def review(update: Reviewed) -> bool:
-        progress.pending_update, inbox.may_skip, inbox.skip_requested = update, True, False
+        if update.tally.verdict is not Verdict.APPLY:
+            return True  # There is no update to ask about, and the verdict stands.
+        progress.pending_update, inbox.skip_requested = update, False
         try:
             hooks.call("on_before_update", place=update.turn)
         finally:
-            progress.pending_update, inbox.may_skip = None, False
+            progress.pending_update = None
         return not world.any(inbox.skip_requested)
 
     return review if hooks.overridden["on_before_update"] else None

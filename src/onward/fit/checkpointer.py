@@ -58,8 +58,10 @@ class FolderCheckpointer(Checkpointer):
         trace: NoTrace,
         attempt: AttemptTracker,
         exempt: frozenset[str],
+        resumed: Checkpoint | None,
     ) -> None:
-        """`exempt` names the buffers that may hold non-finite values."""
+        """`exempt` names the buffers that may hold non-finite values. The `resumed` checkpoint of
+        a fork is its parent's."""
         super().__init__()
         self._folder, self._run_state, self._attempt = folder, run_state, attempt
         self._next_data, self._trace = next_data, trace
@@ -67,8 +69,6 @@ class FolderCheckpointer(Checkpointer):
         self._snapshots, self._world = Snapshots(), World.on_host("saving")
         self._held: _Copy | None = None
         self._frozen = FrozenWriter(folder.store.frozen, exempt)
-        path = run_state.world.on_first(lambda: folder.store.checkpoints().get(run_state.run.step))
-        resumed = None if path is None else Checkpoint(path)
         with attempt.timing("saving"):
             self._initial = self._initial_fingerprints(resumed)
             if run_state.run.conf.save_frozen_once and not run_state.progress.is_idle:

@@ -1,6 +1,6 @@
 """Validation and prediction: one pass over a dataset, in which every example counts once."""
 
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -68,7 +68,7 @@ class Evaluator:
     ) -> None:
         self._losses, self._batching, self._state = losses, batching, state
         self._progress, self._hooks = progress, hooks
-        self.unlogged: dict[str, float] = {}
+        self.unlogged: Mapping[str, float] = {}
         """The figures of a validation that a callback ended by raising."""
 
     @contextmanager
@@ -97,8 +97,22 @@ class Evaluator:
             stack.enter_context(scoring(state))
             yield rounds()
 
-    def validate(self, data: Data, cancelled: Callable[[], bool] = bool) -> dict[str, float]:
-        """Raises Cancelled, on every rank, once `cancelled()` holds."""
+    def validate(
+        self, sets: Mapping[str, Data], cancelled: Callable[[], bool] = bool
+    ) -> dict[str, float]:
+        """Each set as if it were the only one. Raises Cancelled, on every rank, once `cancelled()`
+        holds."""
+        metrics: dict[str, float] = {}
+        for name, data in sets.items():
+            with self._progress.validating_on(name):
+                own = self._score(name, data, cancelled)
+                self.unlogged = ChainMap(own, metrics)  # which follows what callbacks add
+                self._hooks.call("on_validation_end", own)
+            metrics |= {_key_in_set(name, key): value for key, value in own.items()}
+        self.unlogged = {}
+        return metrics
+
+    def _score(self, name: str, data: Data, cancelled: Callable[[], bool]) -> dict[str, float]:
         hooks, means, unread = self._hooks, Means(), deque[Measured]()
         with self._rounds(data, cancelled) as rounds:
             hooks.call("on_validation_start")
@@ -108,12 +122,8 @@ class Evaluator:
                     unread.popleft().add_to(means)
         for measured in unread:
             measured.add_to(means)
-        figures = means.take(self._batching.world)
-        metrics = {f"validation/{key}": value for key, value in figures.items()}
-        self.unlogged = metrics
-        hooks.call("on_validation_end", metrics)
-        self.unlogged = {}
-        return metrics
+        prefix = f"validation/{name}/" if name else "validation/"
+        return {prefix + key: value for key, value in means.take(self._batching.world).items()}
 
     def _validate_one(self, turn: _Round) -> list[Measured]:
         results = turn.run(lambda batch: [loss.measure(batch, turn.size) for loss in self._losses])
@@ -161,6 +171,12 @@ class Evaluator:
                     mine.append((turn.microbatch.offset, on_host))
         everyone = [pair for pairs in self._batching.world.gather(mine) for pair in pairs]
         return [result for _, result in sorted(everyone, key=lambda pair: pair[0])]
+
+
+def _key_in_set(name: str, key: str) -> str:
+    """A callback that knows nothing of sets adds the same key for each, so it gets the name."""
+    *folders, last = key.split("/")
+    return key if not name or name in folders else "/".join([*folders, name, last])
 
 
 class Cancelled(Exception):

@@ -10,6 +10,7 @@ import torch
 from onward.callbacks.run import Run
 from onward.data.batching import Batching
 from onward.data.feed import Feed
+from onward.errors import some, warn
 
 _WORDING = {
     "seed": "the seed",
@@ -27,7 +28,8 @@ _VALUE_WORDING = {"sequential": "not shuffled", "stream": "a stream's"}
 
 def identity_of(batching: Batching, feed: Feed) -> dict[str, Any]:
     """What decides each step's examples and random numbers. A resume refuses a change."""
-    return {"seed": batching.seed, "step_size": batching.step_size, **feed.identity()}
+    identity = {"seed": batching.seed, "step_size": batching.step_size, **feed.identity()}
+    return identity | ({"origin": batching.origin} if batching.origin else {})
 
 
 def setting_of(run: Run) -> dict[str, Any]:
@@ -42,7 +44,25 @@ def setting_of(run: Run) -> dict[str, Any]:
         "batch_size": conf.batch_size,
         "autocast": conf.amp_dtype if conf.amp else "off",
         "grad_clip_max_norm": conf.grad_clip_max_norm,
+        "skip_steps": sorted({*conf.skip_steps}),
     }
+
+
+def changes_of_setting(saved: Mapping[str, Any], now: Mapping[str, Any], step: int) -> list[str]:
+    """For going on from `step`. A change of the steps to skip that comes too late is warned of."""
+    # Older checkpoints don't have these two.
+    saved = {"hardware": now["hardware"], "skip_steps": []} | dict(saved)
+    if late := sorted(n for n in {*now["skip_steps"]} - {*saved["skip_steps"]} if n <= step):
+        warn(
+            f"skip_steps has {some(late)}, but the run goes on after step {step}. To leave out a "
+            "step that has been taken, fork from a checkpoint before it, with fork_from."
+        )
+
+    def still_to_come(setting: Mapping[str, Any]) -> dict[str, Any]:
+        steps = some((n for n in setting["skip_steps"] if n > step), 1000)
+        return {**setting, "skip_steps": f"[{steps}]"}
+
+    return changes_between(still_to_come(saved), still_to_come(now))
 
 
 def _hardware(device: torch.device) -> str:

@@ -78,7 +78,7 @@ def bring_to_first_step(
 
 def _initialise_weights(plan: Plan, world: World) -> None:
     state = plan.state
-    if plan.init_from is not None and state.step == 0:
+    if plan.init_from is not None and plan.fork_from is None and state.step == 0:
         state.record.set(load_weights(state.model, plan.init_from))
     if world.size > 1:
         held = [p for item in by_name(state.optimizer).values() for p in parameters_of(item)]

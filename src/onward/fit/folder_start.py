@@ -25,10 +25,15 @@ from onward.fit.run_log import RunLog
 from onward.runfolder.attempts import Attempt, AttemptFile
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.history import History, StartingPoint
+from onward.runfolder.lineage import read_lineage
 from onward.runfolder.reading import reading_run
 from onward.torchutil.tree import digest
 
 NEW_RUN = "Change it back, or start a new run from these weights: another run_dir, with init_from."
+_FORK = (
+    "Change it back, or go on with the change in a new run: another run_dir, with fork_from set "
+    "to this one. To take only the weights, use init_from."
+)
 
 
 def lock_and_find(
@@ -38,7 +43,7 @@ def lock_and_find(
 
     def lock_and_list() -> dict[int, Path]:
         stack.enter_context(folder.locked())
-        return folder.store.checkpoints()
+        return own_checkpoints(folder)
 
     def verify_together(path: Path) -> Manifest:
         manifest: Manifest = world.gather_results(partial(verify, path, world.rank, world.size))[0]
@@ -51,21 +56,27 @@ def lock_and_find(
     checkpoint = Checkpoint(path, device)
     if "run" not in checkpoint.sections():
         raise CheckpointError(
-            f"{path} holds a TrainState alone, not a run. Pass it as init_from, "
+            f"{path} holds a TrainState alone, not a run. Pass it as fork_from or init_from, "
             "with another run_dir."
         )
     return checkpoint, damaged
 
 
+def own_checkpoints(folder: RunFolder) -> dict[int, Path]:
+    """A fork may also hold its parent's best, from which it can't go on."""
+    first = max((branching.step for branching in read_lineage(folder.path)), default=0)
+    return {step: path for step, path in folder.store.checkpoints().items() if step >= first}
+
+
 def open_data(plan: Plan, checkpoint: Checkpoint | None) -> tuple[Feed, dict[str, Any]]:
     """The training data and its identity. It is refused if it isn't the checkpoint's."""
-    saved = None if checkpoint is None else checkpoint.read("identity")
-    batching = replace(plan.batching(), orders_as_given="orders_as_given" in (saved or ()))
+    saved = {} if checkpoint is None else checkpoint.read("identity")
+    as_given = "orders_as_given" in saved
+    batching = replace(plan.batching(), orders_as_given=as_given, origin=saved.get("origin"))
     identity = identity_of(batching, feed := open_feed(plan.data, batching))
-    if saved is not None and (changes := changes_between(saved, identity)):
-        raise CheckpointError(
-            f"The run in {plan.run_dir} can't be resumed: {'; '.join(changes)}. {NEW_RUN}"
-        )
+    if checkpoint is not None and (changes := changes_between(saved, identity)):
+        run_dir, reasons = checkpoint.path.parent.parent, "; ".join(changes)
+        raise CheckpointError(f"The run in {run_dir} can't be resumed: {reasons}. {_FORK}")
     return feed, identity
 
 

@@ -48,7 +48,8 @@ class NextData:
         # A finished run may be given more steps. But workers would ask an order that has just as
         # many epochs as the run for one more, and its error would end the run early.
         if last is not None and plan.run_dir is not None and feed.can_go_back:
-            ends_order = plan.data.order is not None and last % (progress.steps_per_epoch or 1) == 0
+            ends_epoch = (last - feed.extra_steps) % (progress.steps_per_epoch or 1) == 0
+            ends_order = plan.data.order is not None and ends_epoch
             last += not (ends_order and by_workers)
         self.steps = Lookahead(steps_on(plan.device, feed, plan.state.step, last, position))
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from onward.state.inventory import Inventory
 from onward.state.train_state import TrainState
 from onward.step.loss import Loss, LossFn
 from onward.torchutil.modules import without_replica_wrapper
+from onward.torchutil.optimizers import by_name, settings_of
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,12 @@ class Plan:
     conf: TrainingConf
     device: torch.device
     run_dir: Path | None
-    validation: Data | None
+    validation: Mapping[str, Data] | None
     callbacks: list[Any]
     stop: StopCriterionConf
     loggers: list[Logger]
     init_from: str | os.PathLike[str] | None
+    fork_from: Path | None
     config: Mapping[str, Any]
 
     def batching(self) -> Batching:
@@ -45,6 +47,17 @@ class Plan:
             training=True,
             lockstep=any(map(is_sharded, self.state.model.parameters())),
         )
+
+    def as_config(self) -> dict[str, Any]:
+        """For `config.yaml`."""
+        optimizers = by_name(self.state.optimizer)
+        settings = {name: settings_of(optimizer) for name, optimizer in optimizers.items()}
+        return {
+            **self.config,
+            "training": asdict(self.conf),
+            "stop_criterion": asdict(self.stop),
+            "optimizer_settings": settings.get("", settings),
+        }
 
     def inventory(self) -> Inventory:
         inventory = Inventory(self.state, self.loss_fns)

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from onward.callbacks.dispatch import Hooks
 from onward.callbacks.run import Inbox, Run
 from onward.checkpoint.reader import Checkpoint
+from onward.data.feed import Feed
 from onward.data.lookahead import Lookahead
 from onward.data.settings import DataSettings
 from onward.distributed.world import World
@@ -23,6 +25,8 @@ from onward.fit.evaluation import Evaluator
 from onward.fit.figures import Figures
 from onward.fit.first_step import bring_to_first_step
 from onward.fit.fixed_keys import FixedKeys
+from onward.fit.fork import Fork
+from onward.fit.fork_source import refuse_a_used_folder
 from onward.fit.interrupts import Interrupts
 from onward.fit.next_data import NextData
 from onward.fit.plan import Plan
@@ -48,6 +52,7 @@ class Fit:
     run_state: RunState
     world: World
     progress: Progress
+    feed: Feed
     steps: Lookahead
     stepper: Stepper
     hooks: Hooks
@@ -69,7 +74,7 @@ class Fit:
 def start_or_resume(plan: Plan, job_start: float) -> Iterator[Fit]:
     """However the block ends, the run folder is left in order."""
     with ExitStack() as stack:
-        fit = _start(plan, job_start, stack)
+        fit = start_fit(plan, job_start, stack)
         try:
             yield fit
         except BaseException as error:
@@ -78,7 +83,10 @@ def start_or_resume(plan: Plan, job_start: float) -> Iterator[Fit]:
     announce_end(fit.console, fit.run, fit.progress, fit.log)
 
 
-def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
+def start_fit(
+    plan: Plan, job_start: float, stack: ExitStack, checkpoint: Checkpoint | None = None
+) -> Fit:
+    """A replay, whose plan has no run folder, gives the `checkpoint` to go on from."""
     state, conf, batching = plan.state, plan.conf, plan.batching()
     world = batching.world
     if batching.batches % world.size and batching.batch_size < world.size:
@@ -88,12 +96,15 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
         )
     interrupts = stack.enter_context(Interrupts(conf, job_start, several_ranks=world.size > 1))
     folder = None if plan.run_dir is None else RunFolder(plan.run_dir)
-    checkpoint, damaged = None, dict[Path, str]()
+    damaged, fork, is_replay = dict[Path, str](), None, checkpoint is not None
     if folder is not None:
         checkpoint, damaged = folder_start.lock_and_find(folder, stack, world, plan.device)
+    if checkpoint is None and (fork := _fork_if_asked(plan, folder, world)):
+        checkpoint = fork.checkpoint
     feed, identity = folder_start.open_data(plan, checkpoint)
 
-    progress = Progress(state, conf.max_steps, conf, feed.steps_per_epoch)
+    progress = Progress(state, conf.max_steps, conf, feed.steps_per_epoch, feed.extra_steps)
+    progress.data_origin = identity.get("origin")
     inbox, fixed_keys = Inbox(), FixedKeys(conf, is_stream=plan.data.is_stream)
     run = Run(state, conf, plan.device, world, plan.run_dir, progress, inbox)
     hooks, console = Hooks(plan.callbacks, run, inbox), Console(run, progress, interrupts)
@@ -101,9 +112,9 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
     log = RunLog(conf, plan.stop, *((folder, plan.loggers) if world.rank == 0 else (None, ())))
     resumed = checkpoint is not None
     # As the script built them: a start from config.yaml must meet the same callbacks' changes.
-    config = {**plan.config, "training": asdict(conf), "stop_criterion": asdict(plan.stop)}
+    config = plan.as_config()
     settings = DataSettings(plan.data) if folder and hooks.has_users("on_batch_start") else None
-    with collecting_changes() as announced:
+    with collecting_changes(intended=fork is not None) as announced:
         run_state = bring_to_first_step(
             plan,
             checkpoint,
@@ -115,6 +126,8 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
             identity=identity,
         )
         announce_upgrade(run, progress, checkpoint)
+        if fork is not None:
+            fork.bring_schedules_along(run_state)
     if resumed:
         inbox.logged.clear()  # What the start logs is in the log from the first time.
     fixed_keys.note_start()
@@ -122,16 +135,25 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
     position = progress.position if resumed else None
     next_data = NextData(plan, feed, progress, hooks, position, settings)
     stack.callback(next_data.close)
+    if fork is not None:
+        fork.note_changes(run_state, announced, next_data)
     attempt, exempt = AttemptTracker(state, None), frozenset[str]()
     if folder is not None:
-        attempt, exempt = _take_over(folder, config, run_state, damaged, checkpoint)
-    trace = start_checks(run_state, checkpoint, announced, next_data, attempt, console.say, stack)
+        attempt, exempt = _take_over(folder, config, run_state, damaged, checkpoint, fork)
+    own = checkpoint if fork is None else None
+    trace = start_checks(run_state, own, announced, next_data, attempt, console.say, stack)
     checkpointer = Checkpointer()
     if folder is not None:
-        checkpointer = FolderCheckpointer(folder, run_state, next_data, trace, attempt, exempt)
+        checkpointer = FolderCheckpointer(
+            folder, run_state, next_data, trace, attempt, exempt, checkpoint
+        )
+        checkpointer.requested = fork is not None
     log.loggers.call("start", run)
     stack.callback(log.loggers.call, "close")
-    announce_start(console, run, progress, checkpoint.path if checkpoint else None)
+    if not is_replay:
+        announce_start(console, run, progress, own.path if own else None)
+    if fork is not None:
+        fork.announce(console.say)
     stack.enter_context(console.showing_progress())
     progress.start_clock()
     return Fit(
@@ -140,6 +162,7 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
         run_state=run_state,
         world=world,
         progress=progress,
+        feed=feed,
         steps=next_data.steps,
         stepper=run_state.stepper,
         hooks=hooks,
@@ -158,12 +181,23 @@ def _start(plan: Plan, job_start: float, stack: ExitStack) -> Fit:
     )
 
 
+def _fork_if_asked(plan: Plan, folder: RunFolder | None, world: World) -> Fork | None:
+    """For a start that has nothing to resume. Without a folder, a second fit() goes on instead."""
+    source = plan.fork_from
+    if folder is not None:
+        world.on_first(partial(refuse_a_used_folder, folder, forking=source is not None))
+    if source is None or (folder is None and plan.state.step):
+        return None
+    return Fork(plan, source, world)
+
+
 def _take_over(
     folder: RunFolder,
     config: dict[str, Any],
     run_state: RunState,
     damaged: dict[Path, str],
     checkpoint: Checkpoint | None,
+    fork: Fork | None,
 ) -> tuple[AttemptTracker, frozenset[str]]:
     """The first change to the folder, once the state has proved that it can be saved."""
     run, trial = run_state.run, run_state.capture(trial=True)
@@ -176,7 +210,8 @@ def _take_over(
             folder, run, run_state.log, config, damaged, checkpoint, idle=idle
         )
 
-    run_state.world.on_first(prepare)
+    world, log = run_state.world, run_state.log
+    world.on_first(prepare if fork is None else partial(fork.inherit, folder, log.lines, prepare))
     attempt = AttemptTracker(run.state, file, config["training"]["save_network_freq"])
     return attempt, sections.nonfinite_buffers(run.state, trial)
 

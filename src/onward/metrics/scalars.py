@@ -40,12 +40,11 @@ class Means:
     def __init__(self, sums: Mapping[str, tuple[float, float]] | None = None) -> None:
         self.sums = dict(sums) if sums else {}
 
-    def add(self, key: str, value: float, weight: float) -> float:
-        """Returns value × weight, where a weight of 0 also silences a NaN."""
+    def add(self, key: str, value: float, weight: float) -> None:
+        """A weight of 0 also silences a NaN."""
         weighted = value * weight if weight else 0.0
         total, count = self.sums.get(key, (0.0, 0.0))
         self.sums[key] = (total + weighted, count + weight)
-        return weighted
 
     def merge(self, other: "Means") -> None:
         sums = self.sums

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from onward.callbacks.base import Callback
-from onward.callbacks.run import Run
+from onward.callbacks.run import Run, data_origin
 from onward.checkpoint.naming import step_name
 from onward.conf import Cadence
 from onward.data.batching import Batching
@@ -267,6 +267,7 @@ class ConstraintRecorder(_Recorder):
             workers=0,
             training=True,
             lockstep=False,
+            origin=data_origin(run),
         )
         with closing(open_feed(self._data, batching).steps(run.step - 1, run.step)) as steps:
             return to_device(next(iter(next(steps).load())).batch, run.device)

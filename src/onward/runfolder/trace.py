@@ -8,6 +8,7 @@ from itertools import starmap
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+_NAME = "trace.bin"
 _ROW = struct.Struct("<dddQ")
 _ROWS_A_READ = 4096
 NO_NORM = -1.0
@@ -22,6 +23,15 @@ class Row(NamedTuple):
     """Only rows with the same number promise the same bits. 0 marks a step that is missing."""
 
 
+def read_row(run_dir: Path, step: int) -> Row | None:
+    """That step's, if the trace has it. This only reads, so the run may be live."""
+    with suppress(OSError, struct.error), (run_dir / _NAME).open("rb") as file:
+        file.seek((step - 1) * _ROW.size)
+        row = Row._make(_ROW.unpack(file.read(_ROW.size)))
+        return row if row.conditions else None
+    return None
+
+
 class TraceFile:
     """Step N is row N − 1. Unlike a StepFile it isn't rewound: redone steps overwrite theirs.
 
@@ -30,7 +40,7 @@ class TraceFile:
 
     def __init__(self, run_dir: Path, stack: ExitStack) -> None:
         """It stays open until `stack` closes, since opening it costs a fifth of a small step."""
-        self._path = run_dir / "trace.bin"
+        self._path = run_dir / _NAME
         self._file: BinaryIO | None = None
         with suppress(OSError):
             self._path.touch()

@@ -47,18 +47,23 @@ class Progress:
         max_steps: int,
         conf: TrainingConf | None = None,
         steps_per_epoch: int | None = None,
+        extra_steps: int = 0,
     ) -> None:
-        """`conf` is asked for `max_epochs` after each step: a callback may change a stream's."""
+        """`conf` is asked for `max_epochs` after each step: a callback may change a stream's.
+        In a fork, each epoch may end some `extra_steps` later than its number says."""
         self._state, self._conf, self.steps_per_epoch = state, conf, steps_per_epoch
         self.max_steps: int | None = max_steps
         if self._max_epochs is not None:
-            self.max_steps = steps_per_epoch and self._max_epochs * steps_per_epoch
+            in_epochs = self._max_epochs * (steps_per_epoch or 0)
+            self.max_steps = steps_per_epoch and max(in_epochs + extra_steps, 1)
         self._resumed: tuple[Mapping[str, Any], StopCriterionConf] | None = None
         self.epoch, self.ends_epoch, self.updated = 0, False, False
         self.examples = 0
         self._weight: Scalar = 0
         self.pending_update: PendingUpdate | None = None
         self.validation_set = ""
+        self.data_origin: Any = None
+        """Where a fork's data began. With it, anyone can load a step's examples again."""
         self.examples_since_start = 0
         self.position: Any = None
         """Where a stream stands."""
@@ -150,6 +155,14 @@ class Progress:
 
     def end_tasks(self) -> None:
         self.tasks_done = None
+
+    @contextmanager
+    def validating_on(self, name: str) -> Iterator[None]:
+        self.validation_set = name
+        try:
+            yield
+        finally:
+            self.validation_set = ""
 
     @contextmanager
     def showing_batch(self, examples: int, weight: Scalar) -> Iterator[None]:

@@ -7,7 +7,8 @@ Comparing how it was built then with how it is built now shows what the user mea
 import copy
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -40,6 +41,19 @@ def hyperparameters_of(optimizer: Any) -> list[dict[str, Any]]:
         {key: copy.deepcopy(value) for key, value in group.items() if not key.startswith("param")}
         for group in optimizer.param_groups
     ]
+
+
+@contextmanager
+def keeping_settings(optimizers: Iterable[Any], schedulers: Iterable[Any]) -> Iterator[None]:
+    """Whatever the block loads, the hyperparameters and the schedulers end as they were."""
+    settings = [(optimizer, hyperparameters_of(optimizer)) for optimizer in optimizers]
+    states = [(scheduler, copy.deepcopy(scheduler.state_dict())) for scheduler in schedulers]
+    yield
+    for optimizer, groups in settings:
+        for group, values in zip(optimizer.param_groups, groups, strict=True):
+            group.update(values)
+    for scheduler, state in states:
+        scheduler.load_state_dict(state)
 
 
 class Schedule:
@@ -118,6 +132,27 @@ class Schedule:
                 f"its end. Build it with the new length to have that applied. {rate}"
             )
 
+    @property
+    def steps(self) -> int:
+        return self._steps
+
+    def catch_up(self, steps: int) -> None:
+        """For a schedule that joins a run late: as if it had been stepped from the start."""
+        self._steps = steps
+        self._set_hyperparameters(self._built["optimizer"])
+        self._replay(steps if self.scheduler is not None else 0)
+
+    def follow_its_function(self) -> None:
+        """A LambdaLR's function isn't saved, so a new one would apply only from the next step."""
+        if not isinstance(self.scheduler, torch.optim.lr_scheduler.LambdaLR):
+            return
+        scheduler, groups = self.scheduler, self.optimizer.param_groups
+        pairs = zip(scheduler.base_lrs, scheduler.lr_lambdas, strict=True)
+        rates = [base * function(scheduler.last_epoch) for base, function in pairs]
+        if [*map(float, rates)] != [*map(float, scheduler.get_last_lr())]:
+            self._set_hyperparameters({"lr": rate} for rate in rates)
+            warn_of_change(f"The schedule changed. The learning rate is now {groups[0]['lr']:.3g}.")
+
     def _set_hyperparameters(self, groups: Any) -> None:
         for group, values in zip(self.optimizer.param_groups, groups, strict=False):
             group.update(copy.deepcopy(values))
@@ -127,6 +162,20 @@ class Schedule:
             warnings.filterwarnings("ignore", ".*lr_scheduler.step")  # no update has come yet
             for _ in range(steps):
                 self.scheduler.step()
+
+
+def states_of(schedules: list[Schedule]) -> dict[str, Any]:
+    """For the schedules of the optimizers that share a loss."""
+    first, *further = (schedule.state_dict() for schedule in schedules)
+    return {"schedule": first} | ({"further_schedules": further} if further else {})
+
+
+def load_states(
+    schedules: list[Schedule], saved: Mapping[str, Any], *, in_place: bool = False
+) -> None:
+    states = saved["schedule"], *saved.get("further_schedules", ())
+    for schedule, state in zip(schedules, states, strict=False):
+        schedule.load_state_dict(state, in_place=in_place)
 
 
 def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,13 +22,16 @@ from onward.state.average import WeightAverage
 from onward.state.found import FoundState
 from onward.state.inventory import Inventory
 from onward.state.record import Record
+from onward.torchutil.optimizers import lined_up
 
 
 class TrainState:
     """A model with its optimizer, the number of steps completed, and whatever else must be saved.
 
-    `optimizer` and `scheduler` may be dicts with matching keys. `extras` maps names to objects
-    with `state_dict` and `load_state_dict`. `record` counts the training that went into the model.
+    `optimizer` may be a list of optimizers that share one loss, and `scheduler` then a list of
+    theirs. Both may also be dicts with matching keys, for losses that take turns. `extras` maps
+    names to objects with `state_dict` and `load_state_dict`. `record` counts the training that
+    went into the model.
     """
 
     def __init__(
@@ -45,7 +48,7 @@ class TrainState:
             raise InputError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
         step = whole_number(step, "step", 0, hint=" (a scheduler is passed by name: scheduler=...)")
         self.model, self.optimizer, self.step = model, optimizer, step
-        self.scheduler, self.average = scheduler, average
+        self.scheduler, self.average = lined_up(scheduler, optimizer), average
         self.extras = dict(extras or {})
         self.record = Record(model)
         sections.check_parts(self)

@@ -40,12 +40,19 @@ class Measured:
     figures: dict[str, Scalar]
     """By their keys in the log. The loss comes first, and a dummy has none."""
 
+    @property
+    def loss(self) -> Scalar:
+        return next(iter(self.figures.values()), 0.0)
+
     def add_to(self, means: Means) -> float:
-        """Returns the loss times its weight. On a GPU this waits for the numbers."""
+        """Read the numbers, which on a GPU waits for them. Returns the loss times its weight."""
         if type(self.weight) is Deferred:
             self.weight = _checked_weight(float(self.weight))
-        weighted = [means.add(key, float(x), self.weight) for key, x in self.figures.items()]
-        return weighted[0] if weighted else 0.0
+        figures, weight = self.figures, self.weight
+        for key, value in figures.items():
+            figures[key] = value = float(value)
+            means.add(key, value, weight)
+        return self.loss * weight if weight else 0.0
 
     def weight_for_arithmetic(self) -> Scalar:
         return self.weight.tensor if type(self.weight) is Deferred else self.weight

@@ -56,10 +56,9 @@ class Objective:
         return tally
 
     def _submit(self, review: Review, parameters: list[Tensor], tally: Tally) -> None:
-        if may_skip(self.conf):  # An update that is left out anyway is none of its business.
+        if may_skip(self.conf):  # The review should know if the update is left out anyway.
             self.check.judge(gradients_of(parameters), tally)
-        reviewed = Reviewed(self.loss, self.turn, parameters, tally)
-        if tally.verdict is Verdict.APPLY and not review(reviewed):
+        if not review(Reviewed(self.loss, self.turn, parameters, tally)):
             tally.verdict = Verdict.SKIPPED
 
 

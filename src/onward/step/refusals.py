@@ -1,16 +1,19 @@
 """Combinations that no step can serve. They are refused before any training."""
 
+from collections import Counter
+from typing import Any
+
 from torch import nn
 
 from onward.conf import TrainingConf
 from onward.distributed import World, is_sharded
-from onward.errors import InputError
+from onward.errors import InputError, some
 from onward.state.inventory import replicated_modules
 from onward.state.schedule import needs_metric, required_by_step
 from onward.state.train_state import TrainState
 from onward.step.layouts import refuse_other_layouts
 from onward.step.objective import uses_float16
-from onward.torchutil.optimizers import by_name, needs_closure, parameters_of
+from onward.torchutil.optimizers import by_name, needs_closure, parameters_of, turns_of
 
 
 def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World) -> None:
@@ -20,6 +23,9 @@ def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World)
             "The model has lazy modules, whose parameters have no shape yet. Call it on one batch "
             "after setup(conf), before making the optimizer."
         )
+    for turn in turns_of(state.optimizer).values():
+        if len(turn) > 1:
+            _refuse_what_cannot_share_a_loss([*turn.values()], state.model)
     closures = any(map(needs_closure, optimizers))
     if any(map(needs_metric, by_name(state.scheduler).values())):
         raise InputError(
@@ -42,10 +48,11 @@ def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World)
     optimized = {id(weight) for item in optimizers for weight in parameters_of(item)}
     refuse_other_layouts([*replicated_modules(state).values()], optimized)
     if any(map(is_sharded, state.model.parameters())):
-        if closures or len(optimizers) > 1:
+        if closures or len(turns_of(state.optimizer)) > 1:
             raise InputError(
-                "A model that is sharded with fully_shard trains with one ordinary optimizer. For "
-                "several optimizers or L-BFGS, leave fully_shard out: they work with replicas."
+                "A model that is sharded with fully_shard trains on one loss, with ordinary "
+                "optimizers. For several losses or L-BFGS, leave fully_shard out: they work with "
+                "replicas."
             )
         if not any(is_sharded(p) for item in optimizers for p in parameters_of(item)):
             raise InputError(
@@ -54,3 +61,18 @@ def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World)
     embeddings = (m for m in state.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
     if world.size > 1 and any(module.sparse for module in embeddings):
         raise InputError("Sparse gradients don't work on several ranks. Set sparse=False.")
+
+
+def _refuse_what_cannot_share_a_loss(optimizers: list[Any], model: nn.Module) -> None:
+    if closures := [type(item).__name__ for item in optimizers if needs_closure(item)]:
+        raise InputError(
+            f"{closures[0]} evaluates the loss as often as it likes, so it can't share one with "
+            "other optimizers. Give it all the parameters, or a loss of its own in a dict."
+        )
+    uses = Counter(key for item in optimizers for key in {*map(id, parameters_of(item))})
+    if twice := [key for key, count in uses.items() if count > 1]:
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        raise InputError(
+            "Optimizers in a list must each have parameters of their own, but several would "
+            f"update {some(names.get(key, 'a tensor outside the model') for key in twice)}."
+        )

@@ -35,4 +35,4 @@ class Reviewed:
 
 
 Review = Callable[[Reviewed], bool]
-"""Says whether to make the update, alike on every rank."""
+"""False leaves the update out. It must say the same on every rank."""

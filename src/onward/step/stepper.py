@@ -14,6 +14,7 @@ from onward.errors import NonFiniteError, some
 from onward.metrics.scalars import Scalar
 from onward.state.inventory import replicated_modules
 from onward.state.progress import StepResult
+from onward.state.schedule import Schedule, load_states, states_of
 from onward.state.train_state import TrainState
 from onward.step.backlog import Backlog, StepFigures
 from onward.step.objective import Objective, may_skip
@@ -111,7 +112,11 @@ class Stepper:
         what, where, indices = "loss or its gradient", "", self._indices_of(step)
         if tally is not None:
             what = "gradient" if math.isfinite(tally.total) else "loss"
-            mine = [(at, size) for at, size, loss in tally.losses if not math.isfinite(loss)]
+            mine = [
+                (offset, size)
+                for offset, size, measured in tally.batches
+                if measured.weight and not math.isfinite(measured.loss)
+            ]
             spans = sorted(span for spans in self._world.gather(mine) for span in spans)
             if spans and indices is not None:
                 indices = [i for offset, size in spans for i in indices[offset : offset + size]]
@@ -121,6 +126,9 @@ class Stepper:
             f"The {what} is not finite in step {step + 1}{where}. Check the data and the learning "
             'rate, or set on_nonfinite to "skip" to leave such steps out.'
         )
+
+    def schedules(self) -> list[Schedule]:
+        return [item for objective in self._objectives for item in objective.update.schedules]
 
     def gauges(self) -> dict[str, float]:
         """The figures that are logged as they stand, not as means."""
@@ -139,8 +147,7 @@ class Stepper:
             "rates": self._rates,
             "objectives": {
                 objective.loss.name: {
-                    "schedule": objective.update.schedules[0].state_dict(),
-                    "further_schedules": [s.state_dict() for s in objective.update.schedules[1:]],
+                    **states_of(objective.update.schedules),
                     "scale": objective.scale.state_dict(),
                 }
                 for objective in self._objectives
@@ -151,9 +158,7 @@ class Stepper:
         self._skipped_steps, self._rates = state["skipped"], state["rates"]
         for objective in self._objectives:
             saved = state["objectives"][objective.loss.name]
-            states = saved["schedule"], *saved.get("further_schedules", ())
-            for schedule, own in zip(objective.update.schedules, states, strict=True):
-                schedule.load_state_dict(own, in_place=in_place)
+            load_states(objective.update.schedules, saved, in_place=in_place)
             if saved["scale"] is not None:
                 objective.scale.load_state_dict(saved["scale"])
 

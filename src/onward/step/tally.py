@@ -45,27 +45,27 @@ class Tally:
     """The gradient's norm before clipping, if it was computed."""
     verdict = Verdict.APPLY
     """The same on every rank."""
+    _is_read = False
     _over_ranks: tuple[Scalar, Scalar] | None = None
 
     def __init__(self) -> None:
         self.means = Means()
         """This rank's figures for the log."""
-        self.losses: list[tuple[int, int, float]] = []
-        """The offset, the size and the weighted loss of each of this rank's microbatches."""
-        self._unread: list[tuple[int, int, Measured]] = []
+        self.batches: list[tuple[int, int, Measured]] = []
+        """The offset, the size and the numbers of each of this rank's microbatches."""
 
     def add(self, microbatch: Microbatch, output: Output) -> None:
         weight = output.measured.weight_for_arithmetic()
-        self.weight = self.weight + weight if self._unread else weight
-        self._unread.append((microbatch.offset, microbatch.size, output.measured))
+        self.weight = self.weight + weight if self.batches else weight
+        self.batches.append((microbatch.offset, microbatch.size, output.measured))
         self.images += output.images
         self.videos += output.videos
 
     def total_on_device(self) -> Scalar:
         """This rank's, without waiting for it."""
         total: Scalar = 0.0
-        for _, _, measured in self._unread:
-            loss, weight = next(iter(measured.figures.values()), 0.0), measured.weight
+        for _, _, measured in self.batches:
+            loss, weight = measured.loss, measured.weight
             loss = loss.tensor if type(loss) is Deferred else loss
             if type(weight) is Deferred:
                 total = total + torch.where(weight.tensor > 0, loss * weight.tensor, 0.0)
@@ -79,14 +79,11 @@ class Tally:
 
     def read(self) -> None:
         """Make every number a Python one. On a GPU this waits until they have arrived."""
-        if self._unread:
-            self.weight = 0
-            for offset, size, measured in self._unread:
-                loss = measured.add_to(self.means)
-                self.losses.append((offset, size, loss))
-                self.total += loss
+        if not self._is_read:
+            self._is_read, self.weight = True, 0
+            for _, _, measured in self.batches:
+                self.total += measured.add_to(self.means)
                 self.weight += measured.weight
-            self._unread.clear()
         if self._over_ranks is not None:
             self.total, self.weight = map(float, self._over_ranks)
         if self.norm is not None:

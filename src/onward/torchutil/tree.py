@@ -84,6 +84,16 @@ def pinned(tree: Any) -> Any:
     return _map(tree, "pin_memory", lambda t: t.pin_memory() if t.is_cpu and not t.is_sparse else t)
 
 
+def copied_to_host(tree: Any) -> Any:
+    """A copy that no later change to the tensors of `tree` reaches."""
+    return _map(
+        tree,
+        "to",
+        lambda tensor: tensor.detach().to(_HOST, copy=True),
+        lambda to: copy.deepcopy(to)(_HOST),
+    )
+
+
 def detach(tree: Any) -> Any:
     return _map(tree, "detach", torch.Tensor.detach)
 

@@ -18,7 +18,8 @@ from onward.state.average import WeightAverage
 from onward.state.train_state import TrainState
 from onward.trainer import Trainer
 from onward.yaml_jobs.compose import as_text
-from onward.yaml_jobs.targets import find, make, target_of
+from onward.yaml_jobs.optimizers import make_optimizers
+from onward.yaml_jobs.targets import find, make, several, target_of
 
 
 def build_job(config: DictConfig) -> Job:
@@ -55,6 +56,7 @@ def make_trainer(job: Job, config: DictConfig) -> Trainer:
         stop=config.stop_criterion,
         loggers=[_make_logger(section, key) for key, section in _entries(config, "loggers")],
         init_from=config.init_from,
+        fork_from=config.fork_from,
         config=sections,
     )
 
@@ -64,8 +66,7 @@ def _from_targets(config: DictConfig, place: Any) -> Job:
     if not isinstance(model, nn.Module):
         raise InputError(f"model must make a torch.nn.Module, not a {type(model).__name__}.")
     model = place(model)
-    optimizer = make(config.optimizer, "optimizer", model.parameters())
-    scheduler = make(config.scheduler, "scheduler", optimizer) if config.scheduler else None
+    optimizer, scheduler = make_optimizers(config, model)
     if not isinstance(config.ema_decay, int | float | None):
         raise InputError(f"ema_decay must be a number such as 0.999, not {config.ema_decay!r}.")
     average = None if config.ema_decay is None else WeightAverage(model, config.ema_decay)
@@ -73,8 +74,14 @@ def _from_targets(config: DictConfig, place: Any) -> Job:
         TrainState(model, optimizer, scheduler=scheduler, average=average),
         _make_loss(config.loss),
         make(config.data, "data"),
-        validation=make(config.validation, "validation") if config.validation else None,
+        validation=_make_validation(config.validation),
     )
+
+
+def _make_validation(section: Any) -> Any:
+    if isinstance(section, DictConfig) and (sets := several(section)) is not None:
+        return {name: make(entry, f"validation.{name}") for name, entry in sets.items()}
+    return make(section, "validation") if section else None
 
 
 def _make_loss(section: Any) -> Any:

@@ -28,6 +28,7 @@ PARTS = ("model", "optimizer", "scheduler", "loss", "data", "validation", "ema_d
 _EVERY_JOB: dict[str, Any] = {
     "run_dir": None,
     "init_from": None,
+    "fork_from": None,
     "build": None,
     "code_dir": None,
     "compile": False,
@@ -44,6 +45,7 @@ def compose(recipe: str, overrides: Sequence[str] = ()) -> DictConfig:
     """The config of a bundled recipe, a YAML file, or a run folder or its `config.yaml`."""
     path = _locate(recipe)
     job = read_yaml(path)
+    job.pop("optimizer_settings", None)  # A run's config describes those, and doesn't set them.
     base = {**_EVERY_JOB, "run_dir": as_text(f"runs/{path.stem}")}
     if recipe not in recipes.bundled():
         base["code_dir"] = as_text(str(path.parent))
@@ -197,7 +199,7 @@ def _check_common_keys(config: DictConfig) -> None:
     for key in ("compile", "shard"):
         if not isinstance(config[key], bool):
             raise InputError(f"{key} must be true or false, not {config[key]!r}.")
-    for key in ("run_dir", "init_from", "code_dir"):
+    for key in ("run_dir", "init_from", "fork_from", "code_dir"):
         if type(config[key]) is int:
             config[key] = str(config[key])
         if not isinstance(config[key], str | None) or config[key] == "":

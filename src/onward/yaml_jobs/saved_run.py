@@ -11,18 +11,16 @@ from omegaconf import DictConfig
 
 from onward.callbacks import PerformanceCallback
 from onward.checkpoint.reader import Checkpoint
-from onward.checkpoint.store import locate
+from onward.checkpoint.store import Store, locate
 from onward.data.order import Order
-from onward.data.spec import Data, as_data
-from onward.errors import CheckpointError, InputError, warn
+from onward.data.spec import Data, as_named_data
+from onward.errors import InputError, warn
 from onward.job import Job
-from onward.runfolder.folder import RunFolder
 from onward.state.scoring import with_eval_mode
-from onward.text import read_text
 from onward.weights import load_weights
 from onward.weights.sources import Which
 from onward.yaml_jobs.build import build_job, make_trainer
-from onward.yaml_jobs.compose import MAX_YAML_BYTES, compose
+from onward.yaml_jobs.saved_config import saved_config
 
 _TIMED = "performance/inference/"
 _TIMING_SECONDS = 20
@@ -39,21 +37,14 @@ def load_run(
     if weights not in ("newest", "best", "average"):
         raise InputError(f'weights must be "newest", "best" or "average", not {weights!r}.')
     run = run.expanduser().resolve()
-    folder = RunFolder(run.parent.parent if run.parent.name == "checkpoints" else run)
-    if not folder.config.is_file():
-        problem = "is no run folder: it has no config.yaml" if run.exists() else "doesn't exist"
-        raise CheckpointError(f"{run} {problem}. Give the run_dir of an `onward train`.")
-    # `onward train` always records this key, even when it is empty.
-    if not re.search(r"^code_dir:", read_text(folder.config, max_bytes=MAX_YAML_BYTES), re.M):
-        raise InputError(
-            f"A Python script made the run in {folder.path}, so its config doesn't say how to "
-            "build the model. In that script, call onward.weights.load_weights(model, run_dir), "
-            "and then Trainer.validate() or the model itself."
-        )
-    config = compose(str(folder.config), overrides)
-    config.run_dir = config.init_from = None
+    instead = (
+        "call onward.weights.load_weights(model, run_dir), and then Trainer.validate() or the "
+        "model itself"
+    )
+    config = saved_config(run, overrides, instead=instead)
+    config.run_dir = config.init_from = config.fork_from = None
     config.loggers = []
-    if not folder.store.checkpoints():
+    if not Store(run).checkpoints():
         locate(run)  # This says so, before the data is loaded for nothing.
     job = build_job(config)
     # Only now, since a live run may prune a checkpoint while the data loads.
@@ -82,13 +73,13 @@ def score(
             "This run has no validation data to score. To a YAML job you can add some now: "
             "'validation={_target_: module.name}'"
         )
-    data = as_data(job.validation)
-    if isinstance(data.dataset, Iterator):
-        data = replace(data, dataset=list(data.dataset), shuffle=False, per_rank=None)
+    sets = {name: _repeatable(data) for name, data in as_named_data(job.validation).items()}
+    name, data = next(iter(sets.items()))  # The first set is timed.
     watched = replace(job, callbacks=[*job.callbacks, PerformanceCallback("inference", warmup=0)])
-    scores = make_trainer(watched, config).validate(data)
+    scores = make_trainer(watched, config).validate(sets if name else data)
     if batches is None:
-        affordable = int(1000 * _TIMING_SECONDS / scores[f"{_TIMED}latency_p50_ms"])
+        latency = next(value for key, value in scores.items() if re.match(f"{_TIMED}.*p50", key))
+        affordable = int(1000 * _TIMING_SECONDS / latency)
         batches = min(max(affordable, _FEWEST_BATCHES), _MOST_BATCHES)
 
     # Without the job's callbacks, whose work is not inference.
@@ -97,6 +88,12 @@ def score(
     timings = make_trainer(timed, config).validate(_repeated(data, config, warmup + batches))
     figures = {key: value for key, value in scores.items() if not key.startswith(_TIMED)}
     return figures | {k: v for k, v in timings.items() if k.startswith(_TIMED)}, batches
+
+
+def _repeatable(data: Data) -> Data:
+    if isinstance(data.dataset, Iterator):
+        return replace(data, dataset=list(data.dataset), shuffle=False, per_rank=None)
+    return data
 
 
 def _repeated(data: Data, config: DictConfig, batches: int) -> Data:

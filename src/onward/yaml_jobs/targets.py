@@ -8,7 +8,7 @@ from typing import Any
 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
-from omegaconf import ListConfig
+from omegaconf import DictConfig, ListConfig
 
 from onward.errors import InputError, OnwardError, suggest
 
@@ -71,6 +71,16 @@ def _check_arguments(section: Mapping[Any, Any], key: str, given: int, partial: 
         bind(*range(given + len(section.get("_args_", ()))), **dict.fromkeys(names))
     except TypeError as error:
         raise InputError(f"{key} doesn't fit {section['_target_']}: {error}.") from None
+
+
+def several(section: Any) -> dict[str, DictConfig] | None:
+    """The entries of a section that holds several `_target_`s, in a list or under names."""
+    if isinstance(section, ListConfig):
+        section = {str(place): entry for place, entry in enumerate(section)}
+    elif not isinstance(section, DictConfig) or "_target_" in section:
+        return None
+    entries = {str(name): entry for name, entry in section.items() if entry is not None}
+    return entries if entries and all(isinstance(e, DictConfig) for e in entries.values()) else None
 
 
 def target_of(section: Any, key: str) -> Any:

@@ -1,8 +1,8 @@
-import os
-import sys
 from typing import Annotated
 
 import typer
+
+from onward.cli.ranks import relaunch_on
 
 
 def train(
@@ -26,10 +26,7 @@ def train(
 
     overrides = overrides or []
     config = compose(recipe, overrides)  # A mistake in it is reported once, and before torch loads.
-    if ranks > 1 and "RANK" not in os.environ:
-        # The launcher takes this process's place, so that signals reach it directly.
-        launcher = [sys.executable, "-m", "onward.cli.launch", str(ranks)]
-        os.execv(sys.executable, [*launcher, "train", recipe, *overrides])
+    relaunch_on(ranks, "train", recipe, *overrides)
 
     from onward.yaml_jobs.build import build_job, make_trainer
 

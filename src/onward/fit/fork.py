@@ -1,0 +1,207 @@
+"""Starting a new run from another's checkpoint.
+
+A fork resumes from its parent's checkpoint as that would be if the parent had had the fork's data.
+Then it saves at once, and from there on it is a run like any other.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from onward.callbacks.scheduler import LRSchedulerCallback
+from onward.checkpoint.reader import Checkpoint
+from onward.checkpoint.store import locate
+from onward.data.feed import open_feed
+from onward.distributed import World
+from onward.errors import CheckpointError
+from onward.fit.facts import changes_between, changes_of_setting, identity_of, setting_of
+from onward.fit.fork_source import run_of
+from onward.fit.next_data import NextData
+from onward.fit.plan import Plan
+from onward.fit.run_state import RunState
+from onward.runfolder.folder import RunFolder
+from onward.runfolder.inheritance import copy_history
+from onward.runfolder.lineage import Fork as Branching
+from onward.runfolder.lineage import read_lineage, write_lineage
+from onward.state.schedule import keeping_settings
+from onward.state.sections import Restore, saved_rank
+from onward.torchutil.optimizers import by_name
+from onward.weights import foreign
+
+
+class _Adapted(Checkpoint):
+    """A checkpoint in which some sections read differently."""
+
+    def __init__(self, path: Path, device: torch.device) -> None:
+        super().__init__(path, device)
+        self.replaced: dict[str, Any] = {}
+
+    def read(self, section: str, **options: Any) -> Any:
+        return (
+            self.replaced[section] if section in self.replaced else super().read(section, **options)
+        )
+
+
+class Fork:
+    """Every rank makes one, and calls its methods in their order here."""
+
+    def __init__(self, plan: Plan, source: Path, world: World) -> None:
+        """A source that is no run of Onward's is loaded at once, and `checkpoint` is then None."""
+        self._plan, self._world, self._source = plan, world, source
+        self.checkpoint: Checkpoint | None = None
+        self._parent: RunFolder | None = None
+        self._changes: list[str] = []
+        self._same_next_batch = False
+        self._say: Callable[[str], None] | None = None
+        if foreign.is_foreign(source):
+            taken = foreign.take_over(plan.state, source)
+            self._changes += [f"Changed: {change}." for change in taken.changes]
+            self._leave_behind(*taken.left_behind)
+        else:
+            self._open(source)
+        self._step = plan.state.step if self.checkpoint is None else self.checkpoint.manifest.step
+        self._parent_path = self._source if self._parent is None else self._parent.path
+        ancestors = read_lineage(self._parent.path) if self._parent else list[Branching]()
+        # The parent's best checkpoint may be older than the parent itself.
+        self._ancestors = [branching for branching in ancestors if branching.step <= self._step]
+
+    def _open(self, source: Path) -> None:
+        if source.is_file():
+            raise CheckpointError(
+                f"{source} has no optimizer and no step to go on with. Give fork_from a run or one "
+                "of its checkpoints, or start from these weights with init_from."
+            )
+        self._source = self._world.on_first(lambda: locate(source))
+        checkpoint = _Adapted(self._source, self._plan.device)
+        checkpoint.hold_open()
+        if "run" in checkpoint.sections():
+            self.checkpoint, self._parent = checkpoint, run_of(self._source)
+            self._adapt(checkpoint)
+        else:
+            self._take_state_alone(checkpoint)
+
+    def _take_state_alone(self, checkpoint: Checkpoint) -> None:
+        """save_checkpoint() doesn't note how the rates were built, so the script's hold."""
+        state = self._plan.state
+        # Before the settings are noted, since it may put the groups in another order.
+        Restore(checkpoint, self._world, self._plan.inventory).order_optimizers()
+        with keeping_settings(by_name(state.optimizer).values(), by_name(state.scheduler).values()):
+            state.restore_checkpoint(self._source)
+        self._leave_behind(
+            "the data position, the callbacks' states and the log, which a TrainState doesn't hold",
+            "the saved rates and schedules, since the script's apply",
+        )
+
+    def _leave_behind(self, *parts: str) -> None:
+        self._changes += [f"Not brought along: {part}." for part in parts]
+
+    def _adapt(self, checkpoint: _Adapted) -> None:
+        plan, step, loop = self._plan, checkpoint.manifest.step, checkpoint.read("run")
+        saved = checkpoint.read("identity")
+        position = checkpoint.read("stream", rank=saved_rank(checkpoint, self._world))
+        batching = replace(plan.batching(), orders_as_given="orders_as_given" in saved)
+        feed = open_feed(plan.data, batching)
+        before, now = _without_origin(saved), identity_of(batching, feed)
+        self._same_next_batch, origin = before == now, saved.get("origin")
+        parent = {**saved, "batch_size": loop["setting"]["batch_size"]}
+        goes_on = feed.has_the_examples_of(parent, step)
+        if before != now or not goes_on:
+            origin, self._same_next_batch = feed.origin_of_fork(parent, step, position), False
+        both = before.keys() & now.keys()
+        differences = changes_between(
+            *({k: it[k] for k in it if k in both} for it in (before, now))
+        )
+        self._changes += map(_sentence, differences)
+        if not goes_on:
+            self._changes.append("The data is new, and begins with its first example.")
+            checkpoint.replaced["stream"] = None
+            if plan.data.is_stream:  # Its epochs count from its own start.
+                loop["progress"] |= {"epoch": 0, "ends_epoch": False}
+        if loop["progress"]["stopped_by"] == "callback":  # That was meant for the parent.
+            loop["progress"]["stopped_by"] = None
+        identity = identity_of(replace(batching, origin=origin), feed)
+        checkpoint.replaced |= {"identity": identity, "run": loop}
+
+    def bring_schedules_along(self, run_state: RunState) -> None:
+        """Call this once the state is restored. A schedule counts from the first run's start."""
+        run, checkpoint, schedules = run_state.run, self.checkpoint, run_state.stepper.schedules()
+        saved = {} if checkpoint is None else checkpoint.read("callbacks")
+        for schedule in schedules:
+            if checkpoint is not None:
+                schedule.follow_its_function()
+            else:
+                schedule.catch_up(run.step)
+        for name, callback in run_state.hooks.named().items():
+            if isinstance(callback, LRSchedulerCallback):
+                updates = run.step if checkpoint is None else schedules[0].steps
+                callback.join_fork(run, None if name in saved else updates)
+
+    def note_changes(self, run_state: RunState, announced: list[str], next_data: NextData) -> None:
+        """`announced` is what a resume would have warned of."""
+        run, checkpoint = run_state.run, self.checkpoint
+        self._changes += announced
+        if checkpoint is None:
+            return
+        loop = checkpoint.read("run")
+        moved = changes_of_setting(loop["setting"], setting_of(run), run.step)
+        self._changes += map(_sentence, moved)
+        if (length := loop["progress"]["max_steps"]) not in (None, run.max_steps) and run.max_steps:
+            self._changes.append(f"The run's length was {length} steps and is now {run.max_steps}.")
+        if self._same_next_batch and "next_data" in checkpoint.sections():
+            fingerprint = checkpoint.read("next_data", rank=saved_rank(checkpoint, self._world))
+            next_data.check(
+                fingerprint, self._world, exactly=not moved, on_change=self._note_other_data
+            )
+
+    def _note_other_data(self) -> None:
+        change = "The data has other examples, and goes on from the place that the parent reached."
+        if self._plan.data.is_stream:
+            change += f" To begin a new stream, pass Data(stream, first_step={self._step})."
+        self._changes.append(change)
+        if self._say is not None:  # Where a callback may set the data, only the first step tells.
+            self._say(change)
+            self._world.on_first(self._write_lineage)
+
+    def inherit(self, folder: RunFolder, lines: int, begin_attempt: Callable[[], None]) -> None:
+        """On rank 0, fill the new run's folder. The parent's log had that many `lines`."""
+        parent, step = self._parent, self._step
+        log = None if parent is None else parent.log_file
+        if lines > (0 if log is None else log.count_before(log.find_cut(step))):
+            self._leave_behind("lines of the log that are no longer beside the checkpoint")
+        best = self._earlier_best()
+        self._write_lineage()
+        copy_history(parent, folder, step)
+        begin_attempt()
+        if best is not None:  # Only now, or the attempt would take it for the one to go on from.
+            folder.store.copy_in(best)
+
+    def _earlier_best(self) -> Path | None:
+        best = None if self.checkpoint is None else self.checkpoint.manifest.best
+        if best is None or best["step"] == self._step:
+            return None
+        path = None if self._parent is None else self._parent.store.checkpoints().get(best["step"])
+        if path is None:
+            self._leave_behind(f"the best checkpoint so far, of step {best['step']}, which is gone")
+        return path
+
+    def _write_lineage(self) -> None:
+        if self._plan.run_dir is not None:
+            own = Branching(str(self._parent_path), self._step, self._changes)
+            write_lineage(self._plan.run_dir, [*self._ancestors, own])
+
+    def announce(self, say: Callable[[str], None]) -> None:
+        self._say, ending = say, ":" if self._changes else ", unchanged."
+        say(f"It is a fork of {self._source}, at step {self._step}{ending}")
+        for change in self._changes:
+            say(f"  {change}")
+
+
+def _without_origin(identity: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in identity.items() if key != "origin"}
+
+
+def _sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:]}." if clause.startswith("the ") else f"{clause}."

@@ -1,0 +1,55 @@
+"""What `fork_from` names, and whether the new run's folder can take a fork of it."""
+
+import os
+from pathlib import Path
+
+from onward.checkpoint.manifest import MANIFEST
+from onward.errors import CheckpointError, InputError
+from onward.runfolder.folder import RunFolder
+from onward.runfolder.lineage import read_lineage
+
+
+def checked_source(fork_from: str | os.PathLike[str] | None, run_dir: Path | None) -> Path | None:
+    """It needn't exist any more, since a resume ignores it."""
+    if fork_from is None:
+        return None
+    if not isinstance(fork_from, str | os.PathLike) or not str(fork_from):
+        raise InputError(f"fork_from must be the path of a run or a checkpoint, not {fork_from!r}.")
+    source = Path(fork_from).expanduser().absolute()
+    parent = run_of(source)
+    whole = source if parent is None else parent.path
+    if run_dir is not None and run_dir.resolve().is_relative_to(whole.resolve()):
+        raise InputError(
+            f"A fork is a new run, and never changes its parent. But run_dir, {run_dir}, lies in "
+            f"{whole}, which it is to fork from. Choose a run_dir beside that."
+        )
+    return source
+
+
+def run_of(source: Path) -> RunFolder | None:
+    """The run that `source` is or belongs to. None for a checkpoint that stands alone."""
+    source = source.resolve()
+    if source.name == "checkpoints" or source.parent.name == "checkpoints":
+        source = source.parent if source.name == "checkpoints" else source.parent.parent
+    elif (source / MANIFEST).exists():
+        return None
+    return folder if (folder := RunFolder(source)).exists() else None
+
+
+def refuse_a_used_folder(folder: RunFolder, *, forking: bool) -> None:
+    """For a folder without a checkpoint to resume. A fork that was killed before its first save
+    has taken no step, and may begin again."""
+    lineage = read_lineage(folder.path)
+    if lineage and not forking:
+        raise CheckpointError(
+            f"{folder.path} holds a fork of {lineage[-1].parent}, but no checkpoint of its own. "
+            "Give fork_from again, or choose another run_dir."
+        )
+    if not forking:
+        return
+    has_run = any(a.step > a.first_step or a.checkpoints for a in folder.attempts())
+    if has_run or (not lineage and folder.log.exists() and folder.log.stat().st_size):
+        raise CheckpointError(
+            f"{folder.path} has no checkpoint to resume, but it holds the history of a run, which "
+            "a fork would overwrite. Choose another run_dir."
+        )

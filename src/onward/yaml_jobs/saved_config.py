@@ -1,0 +1,28 @@
+"""The config of a run that `onward train` made, for the commands that build its job again."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from onward.errors import CheckpointError, InputError
+from onward.runfolder.folder import RunFolder
+from onward.text import read_text
+from onward.yaml_jobs.compose import MAX_YAML_BYTES, compose
+
+
+def saved_config(run: Path, overrides: Sequence[str], *, instead: str) -> DictConfig:
+    """`run` may also be one of its checkpoints. `instead` says what a script's author can do."""
+    run = run.expanduser().resolve()
+    folder = RunFolder(run.parent.parent if run.parent.name == "checkpoints" else run)
+    if not folder.config.is_file():
+        problem = "is no run folder: it has no config.yaml" if run.exists() else "doesn't exist"
+        raise CheckpointError(f"{run} {problem}. Give the run_dir of an `onward train`.")
+    # `onward train` always records this key, even when it is empty.
+    if not re.search(r"^code_dir:", read_text(folder.config, max_bytes=MAX_YAML_BYTES), re.M):
+        raise InputError(
+            f"A Python script made the run in {folder.path}, so its config doesn't say how to "
+            f"build the model. In that script, {instead}."
+        )
+    return compose(str(folder.config), overrides)
