@@ -19,6 +19,7 @@ import support
 import torch
 import torchmetrics
 import transformers
+import yaml_job
 from elsewhere import SAVED_AT, Lit, fit_lightning, fit_transformers, gpt2, net
 from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
@@ -26,7 +27,7 @@ from torch import nn
 
 from onward import Trainer, TrainingConf, TrainState
 from onward.errors import CheckpointError, InputError, OnwardWarning
-from onward.weights import export, load_weights
+from onward.weights import describe, export, load_weights
 from onward.weights.foreign import is_foreign
 
 
@@ -69,6 +70,18 @@ def test_a_run_starts_from_the_module_inside_a_lightning_checkpoint(tmp_path):
     assert_same(model, trained)
     assert (state.step, state.record.iterations) == (2, SAVED_AT + 2)
     assert elsewhere.fingerprint(path) == before
+
+
+def test_a_yaml_job_starts_from_a_lightning_checkpoint(tmp_path):
+    trained = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
+    path, run = saved_by_lightning(tmp_path, model=trained), tmp_path / "run"
+    (tmp_path / "mine.py").write_text(yaml_job.CODE)
+    (job := tmp_path / "job.yaml").write_text(yaml_job.JOB)
+    overrides = [f"init_from='{path}'", f"run_dir={run}", "optimizer.lr=0", "training.max_steps=2"]
+    support.onward("train", job, *overrides)
+    saved = load_file(support.checkpoint_path(run) / "model.safetensors")
+    support.assert_same_tensors(saved, trained.state_dict())
+    assert describe(run).stats.iterations == SAVED_AT + 2
 
 
 @pytest.mark.parametrize(

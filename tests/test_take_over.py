@@ -337,12 +337,16 @@ def test_the_trainer_decays_a_vector_that_is_no_bias(tmp_path):
 
 
 def test_into_shards_and_into_replicas(tmp_path):
-    path = fit_lightning(module := Lit(by_dimensions, model=net()), tmp_path)
+    path = fit_lightning(module := Lit(by_dimensions, model=net()), tmp_path / "adamw")
+    factored = fit_lightning(Lit(KINDS["Adafactor"], model=net()), tmp_path / "adafactor")
 
     def main(rank):
         setup(TrainingConf(device="cpu"))
         sharded, whole = net(1), net(2)
         fully_shard(sharded[2]), fully_shard(sharded)
+        with pytest.raises(CheckpointError, match="row_var .* can't be sharded"):
+            take_over(built(KINDS["Adafactor"], sharded), factored)
+        assert load_weights(sharded, factored).iterations == SAVED_AT
         for model in (sharded, whole):
             go_on(built(adamw, model), path, batch_size=2, grad_agg_freq=2)
         return {k: v.full_tensor() for k, v in sharded.state_dict().items()}, whole.state_dict()

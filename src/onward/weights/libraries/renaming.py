@@ -147,7 +147,7 @@ def _matching_adapter(foreign: Foreign, holder: Any) -> str:
     name: str = (names or [*configs])[0]
     now = configs[name].to_dict()
     if differences := [
-        f"{key} was {saved[key]} but is now {getattr(now[key], 'value', now[key])}"
+        f"{key} was {saved[key]!r} but is now {getattr(now[key], 'value', now[key])!r}"
         for key in _ADAPTER_SETTINGS
         if key in saved and key in now and (saved[key] or None) != (now[key] or None)
     ]:
