@@ -214,7 +214,7 @@ def _other_schedule(foreign: Foreign, state: TrainState, name: str, pairs: Pairs
     if not rates or (scheduler is None and not foreign.has_scheduler):
         return None
     if scheduler is None:
-        return f"the rate was at {rates[0][0]:.3g}, and this job has no scheduler"
+        return f"the rate was at {rates[0][0]:.3g}, and this job's TrainState has no scheduler"
     if needs_metric(scheduler) or required_by_step(scheduler):
         return f"the rate was at {rates[0][0]:.3g}, and this job's scheduler starts afresh"
     try:
