@@ -42,7 +42,7 @@ def test_every_step_comes_out_as_it_did(tmp_path, placement):
     toy.job(tmp_path, loss_fn=seen.loss_fn, callbacks=[seen], keep_every=5, **settings).fit()
     before, log = support.files_in(tmp_path), support.read_log(tmp_path)
     trainer = toy.job(tmp_path, **settings)
-    for step in (18, 6, 12, 10, 11):
+    for step in (18, 6, 1, 12, 5, 10, 11):
         replay = trainer.replay(step)
         assert replay.matches is True and replay.updated and replay.step == step
         assert replay.loss == log[step - 1]["train/loss"]
@@ -216,6 +216,14 @@ def test_what_cannot_be_replayed_is_named(tmp_path):
         toy.job().replay(3)
     with pytest.raises(CheckpointError, match="the seed was 0"):
         toy.job(tmp_path / "run", seed=1).replay(17)
+
+
+def test_the_first_steps_need_the_job_as_it_was_built(tmp_path):
+    (trainer := toy.job(tmp_path, max_steps=4)).fit()
+    with pytest.raises(CheckpointError, match="before step 2 is left.*hasn't trained yet"):
+        trainer.replay(2)
+    with pytest.raises(CheckpointError, match="other initial weights"):
+        toy.job(tmp_path, max_steps=4, seed=1).replay(2)
 
 
 def test_the_command(job, tmp_path):  # noqa: F811

@@ -27,6 +27,7 @@ from onward.runfolder.folder import RunFolder
 from onward.runfolder.history import History, StartingPoint
 from onward.runfolder.lineage import read_lineage
 from onward.runfolder.reading import reading_run
+from onward.state.train_state import TrainState
 from onward.torchutil.tree import digest
 
 NEW_RUN = "Change it back, or start a new run from these weights: another run_dir, with init_from."
@@ -102,7 +103,7 @@ def begin_attempt(
     attempt = Attempt(run.step, run.step, run.max_steps, run.world_size, str(run.device))
     attempt.log_reached, attempt.lines_left = history.log_reached, history.lines_left
     if checkpoint is None:
-        attempt.initial_weights = digest([local(p) for p in run.state.model.parameters()])
+        attempt.initial_weights = digest_of_weights(run.state)
         _warn_about_other_weights(folder, attempt)
     last = history.last_attempt
     counts = not (idle and last and last.ended_the_run) or bool(history.doubts)
@@ -134,6 +135,10 @@ def begin_attempt(
     # What on_fit_end logged came after the checkpoint, and this start may not log it again.
     log.line |= {key: value for key, value in history.final_line().items() if key not in log.line}
     return file
+
+
+def digest_of_weights(state: TrainState) -> str:
+    return digest([local(parameter) for parameter in state.model.parameters()])
 
 
 def _warn_about_other_weights(folder: RunFolder, now: Attempt) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,17 +14,16 @@ from onward.callbacks.run import Run
 from onward.checkpoint.reader import Checkpoint
 from onward.checks import whole_number
 from onward.distributed import World
-from onward.errors import CheckpointError, InputError, NonFiniteError, some
+from onward.errors import InputError, NonFiniteError
 from onward.fit.facts import changes_of_setting, setting_of
-from onward.fit.folder_start import own_checkpoints
+from onward.fit.folder_start import digest_of_weights
 from onward.fit.plan import Plan
+from onward.fit.replay_start import find_start
 from onward.fit.replayed import Replay, ReplayedBatch
 from onward.fit.start import Fit, start_fit
 from onward.runfolder.folder import RunFolder
-from onward.runfolder.lineage import read_lineage
 from onward.runfolder.trace import read_row
 from onward.state.undo import undoing_changes
-from onward.status import read_status
 from onward.step import gradients
 from onward.step.loss import LossFn
 from onward.step.review import Reviewed
@@ -40,12 +38,15 @@ def redo_step(plan: Plan, step: int, go_on: Callable[[Fit], None]) -> Replay:
     if (run_dir := plan.run_dir) is None:
         raise InputError("replay() redoes a step of the run in run_dir, and this Trainer has none.")
     step, world = whole_number(step, "The step to replay"), World.on_host()
-    path = world.on_first(partial(_checkpoint_before, RunFolder(run_dir), step))
-    checkpoint, watcher = Checkpoint(path, plan.device), _Watcher(step)
-    checkpoint.hold_open()
+    start = world.on_first(partial(find_start, RunFolder(run_dir), step, plan.state.step))
+    checkpoint, watcher = None, _Watcher(step)
+    if start.checkpoint is not None:
+        checkpoint = Checkpoint(start.checkpoint, plan.device)
+        checkpoint.hold_open()
     watched = replace(
         plan,
         run_dir=None,
+        fork_from=None,
         loggers=[],
         callbacks=[watcher, *plan.callbacks],
         loss_fns={name: watcher.watch(name, loss) for name, loss in plan.loss_fns.items()},
@@ -53,35 +54,18 @@ def redo_step(plan: Plan, step: int, go_on: Callable[[Fit], None]) -> Replay:
     with ExitStack() as stack:
         stack.enter_context(rng.preserved(plan.device))
         stack.enter_context(undoing_changes(_holders_of_state(plan)))
-        fit = start_fit(watched, math.inf, stack, checkpoint)
-        saved, start = checkpoint.read("run")["setting"], fit.run.step
-        differences = changes_of_setting(saved, setting_of(fit.run), start)
-        if step > start + 1:
-            fit.console.say(f"Redoing the steps {start + 1} to {step}, from {path}.")
+        fit = start_fit(watched, math.inf, stack, checkpoint, quiet=True)
+        first, differences = fit.run.step + 1, []
+        if checkpoint is None:
+            world.on_first(partial(start.require_weights, digest_of_weights(plan.state)))
+        else:
+            saved = checkpoint.read("run")["setting"]
+            differences = changes_of_setting(saved, setting_of(fit.run), fit.run.step)
+        if step > first:
+            fit.console.say(f"Redoing the steps {first} to {step}.")
         watcher.follow(fit, go_on)
         row = world.on_first(partial(read_row, run_dir, step))
         return watcher.result(fit, None if row is None else row.loss, differences)
-
-
-def _checkpoint_before(folder: RunFolder, step: int) -> Path:
-    status = read_status(folder.path)
-    last = status.step + (status.state == "failed")  # The step that it failed in has run too.
-    if step > last and read_row(folder.path, step) is None:
-        raise InputError(
-            f"Step {step} never ran: the run in {folder.path} is at step {status.step}."
-        )
-    for branching in read_lineage(folder.path):
-        if step <= branching.step:
-            raise InputError(f"Step {step} came before a fork. Replay it in {branching.parent}.")
-    own = own_checkpoints(folder)
-    earlier = {saved: path for saved, path in own.items() if saved < step}
-    if (found := folder.store.newest_sound(found=earlier)) is None:
-        left = f"those of the steps {some(own, 12)}" if own else "none"
-        raise CheckpointError(
-            f"No checkpoint before step {step} is left in {folder.path}, which has {left}. The "
-            f"same job in another run_dir repeats the run: give it keep_every={max(step - 1, 1)}."
-        )
-    return found[0]
 
 
 def _holders_of_state(plan: Plan) -> Iterator[Any]:

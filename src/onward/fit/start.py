@@ -84,9 +84,14 @@ def start_or_resume(plan: Plan, job_start: float) -> Iterator[Fit]:
 
 
 def start_fit(
-    plan: Plan, job_start: float, stack: ExitStack, checkpoint: Checkpoint | None = None
+    plan: Plan,
+    job_start: float,
+    stack: ExitStack,
+    checkpoint: Checkpoint | None = None,
+    *,
+    quiet: bool = False,
 ) -> Fit:
-    """A replay, whose plan has no run folder, gives the `checkpoint` to go on from."""
+    """A replay has no run folder, is `quiet`, and may give the `checkpoint` to go on from."""
     state, conf, batching = plan.state, plan.conf, plan.batching()
     world = batching.world
     if batching.batches % world.size and batching.batch_size < world.size:
@@ -96,7 +101,7 @@ def start_fit(
         )
     interrupts = stack.enter_context(Interrupts(conf, job_start, several_ranks=world.size > 1))
     folder = None if plan.run_dir is None else RunFolder(plan.run_dir)
-    damaged, fork, is_replay = dict[Path, str](), None, checkpoint is not None
+    damaged, fork = dict[Path, str](), None
     if folder is not None:
         checkpoint, damaged = folder_start.lock_and_find(folder, stack, world, plan.device)
     if checkpoint is None and (fork := _fork_if_asked(plan, folder, world)):
@@ -150,7 +155,7 @@ def start_fit(
         checkpointer.requested = fork is not None
     log.loggers.call("start", run)
     stack.callback(log.loggers.call, "close")
-    if not is_replay:
+    if not quiet:
         announce_start(console, run, progress, own.path if own else None)
     if fork is not None:
         fork.announce(console.say)
