@@ -166,8 +166,10 @@ def _reached_from(node: Any, path: str, hops: int, seen: set[int]) -> Iterator[t
     if isinstance(node, nn.Module | Tensor):
         yield path, node
     elif isinstance(node, FunctionType) and hasattr(node, "__wrapped__"):
-        # At no hop's cost, or `onward check`'s own wrapper would hide what lies deepest.
-        yield from _reached_from(inspect.unwrap(node), path, hops, seen)
+        # At no hop's cost, or the wrappers of torch.compile and `onward check` would hide what lies
+        # deepest. A decorated method passes for a wrapper too, but going past it loses its object.
+        inner = inspect.unwrap(node, stop=lambda layer: not isinstance(layer, FunctionType))
+        yield from _reached_from(inner, path, hops, seen)
     elif hops and id(node) not in seen:
         seen.add(id(node))
         for name, held in _holdings(node):
