@@ -41,6 +41,25 @@ def test_a_resume_is_exact(tmp_path, settings):
     support.assert_same_run(tmp_path / "resumed", tmp_path / "straight")
 
 
+def test_a_compiled_loss_resumes_exactly_after_a_short_batch(tmp_path):
+    def loss_fn(model, batch):
+        x, y, _ = batch
+        prediction = model(x)
+        loss = (prediction - y).square().mean()
+        return {"loss": loss, "weight": (y > -1).sum(), "outputs": (prediction, y)}
+
+    def compiled(run_dir, **settings):
+        torch.compiler.reset()  # as in a new process
+        whole = torch.compile(loss_fn, fullgraph=True)
+        sizes = {"data": toy.Noisy(3 * 512 + 19), "batch_size": 512, "grad_agg_freq": 1}
+        return job(run_dir, loss_fn=whole, deterministic=True, **sizes, **settings)
+
+    compiled(tmp_path / "straight").fit()
+    interrupt(compiled, tmp_path / "resumed")
+    compiled(tmp_path / "resumed").fit()
+    support.assert_same_run(tmp_path / "resumed", tmp_path / "straight")
+
+
 def test_deterministic_makes_atomic_sums_repeat(tmp_path, capsys):
     def loss_fn(model, batch):
         spread = model(batch[0]) * torch.randn(2**18, device="cuda")

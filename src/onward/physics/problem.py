@@ -1,7 +1,7 @@
 """Problem: constraints, turned into a loss function, data and callbacks for the Trainer."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -88,6 +88,9 @@ class Problem:
 
     @torch.enable_grad()  # Validation needs derivatives too.
     def _loss(self, model: nn.Module, share: Share) -> dict[str, Any]:
+        if torch.compiler.is_compiling():
+            # Left to itself, the compiler would meet the error and quietly run this uncompiled.
+            torch.compiler.disable(_refuse_compiling)("loss function")
         # A batch with no point of a term still reports it, or the step's mean would be too high.
         figures: dict[str, Any] = {f"loss_{name}": 0.0 for name in self._terms}
         total, outputs = torch.zeros((), requires_grad=not share.samples), {}
@@ -130,7 +133,11 @@ class _Guard(Callback):
                 "constraints need them again. Leave sharding out: ranks then share the points."
             )
         if any(map(is_compiled_in_place, model.modules())):
-            raise InputError(
-                "torch.compile can't differentiate a derivative, as training on constraints does. "
-                "Leave the model uncompiled."
-            )
+            _refuse_compiling("model")
+
+
+def _refuse_compiling(part: str) -> NoReturn:
+    raise InputError(
+        "torch.compile can't differentiate a derivative, as training on constraints does. "
+        f"Leave the {part} uncompiled."
+    )

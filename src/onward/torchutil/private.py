@@ -11,7 +11,8 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -381,6 +382,68 @@ keys keep the new name, and fit only a model that is wrapped alike."""
 def is_compiled_in_place(module: nn.Module) -> bool:
     """Whether `module.compile()` was called. It only serves to make an error clearer."""
     return getattr(module, "_compiled_call_impl", None) is not None
+
+
+@dataclass
+class Compilation:
+    """One graph that torch.compile makes."""
+
+    function: str
+    """Tells the compiled functions of this process apart."""
+    earlier: int
+    """How often this process has compiled that function before."""
+    is_dynamic: bool = False
+    """Whether the graph serves tensors of many sizes. This is known once it is made."""
+
+
+@contextmanager
+def watching_compilations(
+    around: Callable[[Compilation], AbstractContextManager[None]],
+    otherwise: Callable[[], AbstractContextManager[None]],
+) -> Iterator[Callable[[], bool]]:
+    """Make each of the block's compilations inside `around(compilation)`, which must not raise.
+    The block gets a function that tells whether `torch.compiler.reset()` has put an end to that.
+
+    torch has public settings for shapes, but doesn't tell when it compiles, or what came of it.
+    If it drops one of these names, the whole block runs inside `otherwise()`, the public way.
+    """
+    making = ExitStack()
+
+    def start(event: Any) -> None:
+        if event.callback_trigger is of_a_function:
+            function, _, earlier = event.compile_id.rpartition("/")
+            compilation, context = Compilation(function, int(earlier)), current_context()
+            making.enter_context(around(compilation))
+            making.callback(note_guards, compilation, context)
+
+    def note_guards(compilation: Compilation, context: Any) -> None:
+        compilation.is_dynamic = any(".size()" in guard for guard in context.shape_env_guards)
+
+    def end(event: Any) -> None:
+        making.close()
+
+    def forget(remove: Callable[[Any], None], callback: Any) -> None:
+        with suppress(ValueError):  # torch.compiler.reset() has removed it.
+            remove(callback)
+
+    with ExitStack() as stack:
+        try:
+            from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
+            from torch._guards import CompileContext
+
+            of_a_function, current_context = CallbackTrigger.DYNAMO, CompileContext.get
+            # What the callbacks will read is tried now, where its absence does no harm.
+            CallbackArgs(callback_trigger=of_a_function, compile_id="0/0")
+            CompileContext(None).shape_env_guards.clear()
+            stack.callback(forget, callback_handler.remove_start_callback, start)
+            stack.callback(forget, callback_handler.remove_end_callback, end)
+            callback_handler.register_end_callback(end)
+            callback_handler.register_start_callback(start)
+            listeners = callback_handler.start_callbacks
+        except (ImportError, AttributeError, TypeError):
+            stack.enter_context(otherwise())
+            listeners = [start]
+        yield lambda: start not in listeners
 
 
 class FixedDtypes(nn.Module):
