@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu lint bench
+.PHONY: demo test test-gpu lint bench bench-gpu
 
 demo: .venv/.recipes
 	$(BIN)/onward train digits run_dir=runs/digits
@@ -21,6 +21,9 @@ lint: .venv/.dev
 
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks
+
+bench-gpu: .venv/.peers
+	$(BIN)/python -m benchmarks gpu
 
 # Dependency groups need pip 25.1.
 .venv/.pip:

@@ -17,25 +17,33 @@ BENCHMARKS = {
     "replicas": "ranks",
     "shard_memory": "ranks",
     "kills": "kills",
+    "gpu": "gpu.race",
 }
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
-    parser.add_argument("--device", default="cpu", help="such as cuda")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all but gpu"
+    )
+    parser.add_argument("--device", help="by default cuda for gpu, and cpu for the others")
     parser.add_argument("--rounds", type=int, default=9, help="turns that each contender gets")
     parser.add_argument("--gigabytes", type=float, default=0.4, help="the state in save_memory")
+    parser.add_argument("--only", help="some works or contenders of gpu, such as pinn,loop,onward")
     options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     if len(options.names) == 1:
         (name,) = options.names
+        options.device = options.device or ("cuda" if name == "gpu" else "cpu")
         print(f"## {name}", flush=True)
         getattr(importlib.import_module(f"benchmarks.{BENCHMARKS[name]}"), name)(options)
         return
-    flags = [f"--{key}={value}" for key, value in vars(options).items() if key != "names"]
-    for name in options.names or BENCHMARKS:  # each in a fresh process, with a fresh heap
+    flags = [f"--{key}={value}" for key, value in vars(options).items() if value and key != "names"]
+    usual = [name for name in BENCHMARKS if name != "gpu"]
+    for name in options.names or usual:  # each in a fresh process, with a fresh heap
         subprocess.run([sys.executable, "-m", "benchmarks", name, *flags], check=True)
 
 

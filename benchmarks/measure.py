@@ -50,10 +50,14 @@ class Stopwatch:
         self.calls, self.marks = 0, []
 
     def __call__(self, model, batch):
+        self.tick()
+        return self.loss_fn(model, batch)
+
+    def tick(self):
+        """For a step that doesn't call the loss function, as a replayed one doesn't."""
         self.calls += 1
         if self.calls in (self.warmup, self.steps):
             self.marks.append(now(self.device))
-        return self.loss_fn(model, batch)
 
     @property
     def seconds_per_step(self):
