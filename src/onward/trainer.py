@@ -34,6 +34,7 @@ from onward.state.train_state import TrainState
 from onward.step.loss import LossFn, match_losses
 from onward.step.refusals import refuse_what_cannot_work
 from onward.torchutil import rng
+from onward.torchutil.compiling import static_shapes
 from onward.torchutil.optimizers import by_name, turns_of
 
 
@@ -103,7 +104,7 @@ class Trainer:
     def fit(self) -> Result:
         """Train to the end. On a signal or at the time limit, save and raise SystemExit."""
         job_start, self._job_start = self._job_start or time.monotonic(), None
-        with start_or_resume(self._plan(), job_start) as fit:
+        with start_or_resume(self._plan(), job_start) as fit, static_shapes():
             reason = _train(fit)
         best = fit.log.best
         return Result(self.state.step, dict(fit.log.latest), best.value, reason, best.step)
@@ -133,7 +134,8 @@ class Trainer:
 
         Nothing is written, so the run may be live, and afterwards the state is as it was.
         """
-        return redo_step(self._plan(), step, _go_on)
+        with static_shapes():
+            return redo_step(self._plan(), step, _go_on)
 
     def _plan(self) -> Plan:
         return Plan(

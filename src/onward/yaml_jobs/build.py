@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
@@ -37,7 +38,9 @@ def build_job(config: DictConfig) -> Job:
     job = build(config, place)
     if not isinstance(job, Job):
         raise InputError(f"{config.build} must return an onward.Job, not a {type(job).__name__}.")
-    if config.compile:
+    if config.compile == "loss":
+        job.loss_fn = _compiled(job.loss_fn)
+    elif config.compile:
         job.state.compile_model()
     job.callbacks = [*job.callbacks, *(make(s, key) for key, s in _entries(config, "callbacks"))]
     return job
@@ -59,6 +62,12 @@ def make_trainer(job: Job, config: DictConfig) -> Trainer:
         fork_from=config.fork_from,
         config=sections,
     )
+
+
+def _compiled(loss_fn: Any) -> Any:
+    if isinstance(loss_fn, Mapping):
+        return {name: _compiled(function) for name, function in loss_fn.items()}
+    return torch.compile(loss_fn) if callable(loss_fn) else loss_fn  # The Trainer refuses that.
 
 
 def _from_targets(config: DictConfig, place: Any) -> Job:

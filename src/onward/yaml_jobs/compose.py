@@ -196,9 +196,10 @@ def _check_common_keys(config: DictConfig) -> None:
     for key in _EVERY_JOB:
         if key not in config:
             raise InputError(f"{key} can't be removed from a job. Give it another value instead.")
-    for key in ("compile", "shard"):
-        if not isinstance(config[key], bool):
-            raise InputError(f"{key} must be true or false, not {config[key]!r}.")
+    if not isinstance(config.shard, bool):
+        raise InputError(f"shard must be true or false, not {config.shard!r}.")
+    if not isinstance(config.compile, bool) and config.compile != "loss":
+        raise InputError(f"compile must be true or false, or loss, not {config.compile!r}.")
     for key in ("run_dir", "init_from", "fork_from", "code_dir"):
         if type(config[key]) is int:
             config[key] = str(config[key])
