@@ -220,8 +220,8 @@ from onward import Callback, Job, TrainState
 torch.set_num_threads(2)
 
 def loss_fn(model, x):
-    error = nn.functional.dropout(model(x), 0.2) - x
-    return {"loss": error.square().mean(), "compiled": float(torch.compiler.is_compiling())}
+    y = nn.functional.dropout(model(x), 0.2)
+    return {"loss": (y - y.mean(0)).mul(x).mean(), "compiled": float(torch.compiler.is_compiling())}
 
 class Kill(Callback):
     def on_step_end(self, run):
