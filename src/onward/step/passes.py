@@ -63,7 +63,8 @@ class Passes:
         if factor == 1:
             return Share(loss, None, None)
         # A loss scale doesn't fit in float16.
-        seed = torch.ones_like(loss, dtype=torch.promote_types(loss.dtype, torch.float32)) * factor
+        dtype = torch.float64 if loss.dtype == torch.float64 else torch.float32
+        seed = torch.ones_like(loss, dtype=dtype) * factor
         return Share(loss, seed, None if factor else torch.zeros((), device="cpu"))
 
 
