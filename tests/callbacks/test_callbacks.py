@@ -40,11 +40,12 @@ def test_the_order_of_hooks(tmp_path):
         "validation_start N, validation_step N, validation_end N, checkpoint_save N, fit_end N"
     )
     assert heard(2) == (
-        "fit_start 0, batch_start 0, step_end 1, batch_start 1, step_end 2, epoch_end 2, "
-        + closing.replace("N", "2")
+        "fit_start 0, batch_start 0, before_update 0, step_end 1, "
+        "batch_start 1, before_update 1, step_end 2, epoch_end 2, " + closing.replace("N", "2")
     )
     assert heard(3) == (
-        "fit_start 2, checkpoint_load 2, batch_start 2, step_end 3, " + closing.replace("N", "3")
+        "fit_start 2, checkpoint_load 2, batch_start 2, before_update 2, step_end 3, "
+        + closing.replace("N", "3")
     )
 
 
