@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import signal
+import warnings
 
 import forked
 import interruptions
@@ -15,12 +16,12 @@ import support
 import torch
 import toy
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR, StepLR
+from torch.optim.lr_scheduler import LambdaLR, OneCycleLR, StepLR
 from torch.utils.data import IterableDataset
 from yaml_job import job  # noqa: F401
 
 from onward import Callback, Data, StopCriterionConf, Trainer, TrainingConf, TrainState
-from onward.callbacks import CosineSchedule
+from onward.callbacks import CosineSchedule, LRSchedulerCallback
 from onward.distributed.fsdp import shard
 from onward.errors import CheckpointError, InputError, OnwardWarning
 from onward.status import read_status
@@ -155,6 +156,45 @@ def test_a_new_schedule_applies_from_the_forks_first_step(tmp_path, new):
     fork, straight = (support.read_log(tmp_path / name)[10:] for name in ("fork", "straight"))
     assert [line["train/lr"] for line in fork] == [line["train/lr"] for line in straight]
     assert changes(tmp_path / "fork")
+
+
+def halving(interval):
+    return [LRSchedulerCallback(lambda optimizer: StepLR(optimizer, 1, 0.5), interval)]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        (lambda: [CosineSchedule(min_lr=0)], list),
+        (lambda: [LRSchedulerCallback(lambda o: OneCycleLR(o, 0.1, total_steps=19))], list),
+        (lambda: halving("step"), lambda: halving("epoch")),
+        (lambda: halving("epoch"), lambda: halving("step")),
+        (lambda: halving("epoch"), lambda: [CosineSchedule()]),
+    ],
+)
+def test_nothing_is_left_of_the_parents_schedule(tmp_path, before, after):
+    def settings_in(name, callbacks, **options):
+        trainer = toy.job(tmp_path / name, callbacks=callbacks, cosine=False, **options)
+        trainer.fit()
+        rates = [line.get("train/lr") for line in support.read_log(tmp_path / name)]
+        return rates[-4:], trainer.state.optimizer.param_groups[0]["betas"]
+
+    settings_in("parent", before(), keep_every=10)
+    fork = settings_in("fork", after(), fork_from=at(tmp_path / "parent", 10))
+    assert fork == settings_in("straight", after())
+    assert changes(tmp_path / "fork")
+
+
+def test_a_resume_says_when_its_run_is_no_fork_of_what_it_is_given(parent, tmp_path):
+    fork, other = tmp_path / "fork", tmp_path / "other"
+    toy.job(other).fit()
+    toy.job(fork, fork_from=at(parent, 5)).fit()
+    for run_dir, source in [(other, parent), (fork, other), (fork, at(parent, 10))]:
+        with pytest.warns(OnwardWarning, match="fork_from is ignored"):
+            toy.job(run_dir, fork_from=source).fit()
+    moved = shutil.copytree(parent, tmp_path / "elsewhere" / "parent")
+    with warnings.catch_warnings(action="error", category=OnwardWarning):
+        toy.job(fork, fork_from=at(moved, 5)).fit()
 
 
 def examples_of(run_dir, data, fork_from=None, **settings):

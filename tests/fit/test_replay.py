@@ -18,7 +18,7 @@ from yaml_job import job  # noqa: F401
 from onward import Callback, Data
 from onward.callbacks import LRSchedulerCallback, SpikeGuard
 from onward.distributed.fsdp import shard
-from onward.errors import CheckpointError, InputError, NonFiniteError
+from onward.errors import CheckpointError, InputError, NonFiniteError, OnwardWarning
 
 
 class Witness(Callback):
@@ -121,6 +121,9 @@ def test_other_code_doesnt_match_and_other_settings_are_named(tmp_path):
     other = toy.job(tmp_path, loss_fn=lambda *given: toy.regression_loss(*given)["loss"] * 2)
     assert (replay := other.replay(11)).matches is False and "NOT" in str(replay)
     assert "autocast was off" in str(toy.job(tmp_path, amp=True, amp_dtype="bfloat16").replay(11))
+    with pytest.warns(OnwardWarning, match="Applied from here on"):
+        longer = toy.job(tmp_path, max_steps=30).replay(12)
+    assert longer.matches is False and "period from 16 to 28" in str(longer)
     (tmp_path / "trace.bin").unlink()
     assert toy.job(tmp_path).replay(11).matches is None
 

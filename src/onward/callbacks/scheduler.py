@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from onward.callbacks.base import Callback
 from onward.callbacks.counted import Counted, steppable
 from onward.callbacks.run import Run
-from onward.errors import InputError, suggest, warn
+from onward.errors import InputError, suggest, warn, warn_of_change
 from onward.state.schedule import Schedule, load_states, needs_metric, states_of
 from onward.torchutil.optimizers import by_name, turns_of
 
@@ -78,15 +78,19 @@ class LRSchedulerCallback(Callback):
             )
         return Schedule(optimizer, scheduler, run.max_steps, fresh=True)
 
-    def join_fork(self, run: Run, updates: int | None) -> None:
-        """A schedule counts from the start of the first run. `updates` is the number made since
-        then, if this callback is new to the run."""
+    def join_fork(self, run: Run, updates: int, saved: Mapping[str, Any] | None) -> list[Optimizer]:
+        """A schedule counts from the start of the first run, which was `updates` ago. `saved` is
+        this callback's state in the parent. Returns the optimizers that it schedules."""
         done = {"step": updates, "epoch": run.epoch + run.ends_epoch}.get(self._interval or "", 0)
         for schedule in self._schedules:
-            if updates is None:
+            if saved is not None and self._interval_in(saved) == self._interval:
                 schedule.follow_its_function()
             else:
-                schedule.catch_up(done or 0)
+                schedule.catch_up(done)
+        return [schedule.optimizer for schedule in self._schedules]
+
+    def _interval_in(self, saved: Mapping[str, Any]) -> Any:
+        return saved.get("interval", self._interval)  # Format 1 didn't note it.
 
     def _step(self, *metric: float) -> None:
         for schedule in self._schedules:
@@ -107,10 +111,16 @@ class LRSchedulerCallback(Callback):
 
     def on_checkpoint_save(self, run: Run, checkpoint: dict[str, Any]) -> None:
         checkpoint.update(states_of(self._schedules), keys=sorted(self._keys_seen))
+        checkpoint["interval"] = self._interval
 
     def on_checkpoint_load(self, run: Run, checkpoint: dict[str, Any]) -> None:
         load_states(self._schedules, checkpoint)
         self._keys_seen = set(checkpoint["keys"])
+        if (before := self._interval_in(checkpoint)) != self._interval:
+            warn_of_change(
+                f"The scheduler was stepped with each {before or 'logged value'}, and now is with "
+                f"each {self._interval or 'logged value'}."
+            )
 
     def on_fit_end(self, run: Run) -> None:
         if self._metric is not None and self._metric not in self._keys_seen:

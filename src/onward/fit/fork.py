@@ -134,10 +134,15 @@ class Fork:
                 schedule.follow_its_function()
             else:
                 schedule.catch_up(run.step)
-        for name, callback in run_state.hooks.named().items():
+        callbacks, scheduled = run_state.hooks.named(), []
+        for name, callback in callbacks.items():
             if isinstance(callback, LRSchedulerCallback):
-                updates = run.step if checkpoint is None else schedules[0].steps
-                callback.join_fork(run, None if name in saved else updates)
+                scheduled += callback.join_fork(run, schedules[0].steps, saved.get(name))
+        # The rate that a scheduling callback has left behind goes with it.
+        if any("schedule" in saved[name] for name in saved.keys() - callbacks.keys()):
+            for schedule in schedules:
+                if schedule.optimizer not in scheduled:
+                    schedule.catch_up(schedule.steps)
 
     def note_changes(self, run_state: RunState, announced: list[str], next_data: NextData) -> None:
         """`announced` is what a resume would have warned of."""

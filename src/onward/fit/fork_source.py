@@ -4,7 +4,8 @@ import os
 from pathlib import Path
 
 from onward.checkpoint.manifest import MANIFEST
-from onward.errors import CheckpointError, InputError
+from onward.checkpoint.naming import STEP_NAME
+from onward.errors import CheckpointError, InputError, warn
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.lineage import read_lineage
 
@@ -52,4 +53,18 @@ def refuse_a_used_folder(folder: RunFolder, *, forking: bool) -> None:
         raise CheckpointError(
             f"{folder.path} has no checkpoint to resume, but it holds the history of a run, which "
             "a fork would overwrite. Choose another run_dir."
+        )
+
+
+def warn_of_another_origin(folder: RunFolder, source: Path) -> None:
+    """For a resume, which ignores `fork_from`. Runs go by their names, since they may be moved."""
+    own, parent = read_lineage(folder.path)[-1:], run_of(source)
+    names = {source.name, source.resolve().name if parent is None else parent.path.name}
+    step = int(named[1]) if (named := STEP_NAME.fullmatch(source.name)) else None
+    if own and Path(own[0].parent).name in names and step in (None, own[0].step):
+        return
+    if not own or source.exists():
+        warn(
+            f"fork_from is ignored: {folder.path} already holds a run, which is no fork of "
+            f"{source}. That run is resumed. For a new fork, choose another run_dir."
         )

@@ -60,7 +60,7 @@ def redo_step(plan: Plan, step: int, go_on: Callable[[Fit], None]) -> Replay:
             world.on_first(partial(start.require_weights, digest_of_weights(plan.state)))
         else:
             saved = checkpoint.read("run")["setting"]
-            differences = changes_of_setting(saved, setting_of(fit.run), fit.run.step)
+            differences = changes_of_setting(saved, setting_of(fit.run), fit.run.step) + fit.changes
         if step > first:
             fit.console.say(f"Redoing the steps {first} to {step}.")
         watcher.follow(fit, go_on)

@@ -26,7 +26,7 @@ from onward.fit.figures import Figures
 from onward.fit.first_step import bring_to_first_step
 from onward.fit.fixed_keys import FixedKeys
 from onward.fit.fork import Fork
-from onward.fit.fork_source import refuse_a_used_folder
+from onward.fit.fork_source import refuse_a_used_folder, warn_of_another_origin
 from onward.fit.interrupts import Interrupts
 from onward.fit.next_data import NextData
 from onward.fit.plan import Plan
@@ -68,6 +68,8 @@ class Fit:
     figures: Figures
     review: Review | None
     fixed_keys: FixedKeys
+    changes: list[str]
+    """What the start has announced as different from the checkpoint."""
 
 
 @contextmanager
@@ -106,6 +108,8 @@ def start_fit(
         checkpoint, damaged = folder_start.lock_and_find(folder, stack, world, plan.device)
     if checkpoint is None and (fork := _fork_if_asked(plan, folder, world)):
         checkpoint = fork.checkpoint
+    elif folder is not None and plan.fork_from is not None:
+        world.on_first(partial(warn_of_another_origin, folder, plan.fork_from))
     feed, identity = folder_start.open_data(plan, checkpoint)
 
     progress = Progress(state, conf.max_steps, conf, feed.steps_per_epoch, feed.extra_steps)
@@ -183,6 +187,7 @@ def start_fit(
         figures=Figures(run_state.stepper, run_state.windows, trace),
         review=review_by_callbacks(hooks, inbox, progress, world),
         fixed_keys=fixed_keys,
+        changes=announced,
     )
 
 

@@ -137,10 +137,12 @@ class Schedule:
         return self._steps
 
     def catch_up(self, steps: int) -> None:
-        """For a schedule that joins a run late: as if it had been stepped from the start."""
+        """As if it had been stepped that often since it was built, and nothing else had acted."""
         self._steps = steps
         self._set_hyperparameters(self._built["optimizer"])
-        self._replay(steps if self.scheduler is not None else 0)
+        if self.scheduler is not None:
+            self.scheduler.load_state_dict(copy.deepcopy(self._built["scheduler"]))
+            self._replay(steps)
 
     def follow_its_function(self) -> None:
         """A LambdaLR's function isn't saved, so a new one would apply only from the next step."""
