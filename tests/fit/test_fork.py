@@ -197,6 +197,17 @@ def test_a_resume_says_when_its_run_is_no_fork_of_what_it_is_given(parent, tmp_p
         toy.job(fork, fork_from=at(moved, 5)).fit()
 
 
+def test_a_new_validation_set_starts_its_best_afresh_under_a_new_name(tmp_path):
+    toy.job(tmp_path / "parent", best_metric="validation/loss").fit()
+    new = {"fork_from": tmp_path / "parent", "data": toy.Noisy(30), "max_steps": 20}
+    toy.job(tmp_path / "old name", best_metric="validation/loss", **new).fit()
+    assert "best validation/loss is still the one to beat" in changes(tmp_path / "old name")
+    named = {"validation": {"b": toy.Noisy(9)}, "best_metric": "validation/b/loss"}
+    result = toy.job(tmp_path / "new name", **named, **new).fit()
+    assert (result.best_step, result.best) == (20, result.metrics["validation/b/loss"])
+    assert "to beat" not in changes(tmp_path / "new name")
+
+
 def examples_of(run_dir, data, fork_from=None, **settings):
     """Those of each step that this start takes."""
     steps = []

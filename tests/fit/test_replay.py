@@ -96,6 +96,19 @@ def test_a_trainer_that_has_trained_can_replay_and_keeps_its_weights(tmp_path):
     torch.testing.assert_close([part.state_dict() for part in parts], before, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("step", [2, 7])
+def test_a_replay_leaves_a_stream_where_it_stood(tmp_path, step):
+    toy.job(tmp_path / "straight", data=toy.StatefulStream()).fit()
+    crashing = [toy.At(step + 1, toy.crash)]
+    with pytest.raises(toy.Crash):
+        toy.job(tmp_path / "run", data=toy.StatefulStream(), callbacks=crashing).fit()
+    trainer = toy.job(tmp_path / "run", data=(stream := toy.StatefulStream()))
+    assert [trainer.replay(step).loss] * 2 == [trainer.replay(step).loss for _ in range(2)]
+    assert stream.place == 0
+    trainer.fit()
+    support.assert_same_run(tmp_path / "run", tmp_path / "straight")
+
+
 def test_a_live_run_is_replayed_beside_its_job(tmp_path):
     ours, theirs = ranks.FORK.Pipe()
 

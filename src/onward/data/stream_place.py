@@ -3,6 +3,8 @@
 import copy
 import weakref
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from onward.data import hugging_face
@@ -98,3 +100,18 @@ def history_of(data: Data) -> History:
         _histories[id(owner)] = History()
         weakref.finalize(owner, _histories.pop, id(owner))
     return _histories[id(owner)]
+
+
+@contextmanager
+def putting_back(data: Data) -> Iterator[None]:
+    """Whatever the block reads of a stream that has a state, it ends where it stood."""
+    if not (data.is_stream and StreamState(data.dataset, training=True).exists):
+        yield
+        return
+    state, history = copy.deepcopy(data.dataset.state_dict()), history_of(data)
+    known = {name: copy.copy(value) for name, value in vars(history).items()}
+    try:
+        yield
+    finally:
+        data.dataset.load_state_dict(state)
+        vars(history).update(known)

@@ -117,6 +117,7 @@ class Fork:
         self._changes += map(_sentence, differences)
         if not goes_on:
             self._changes.append("The data is new, and begins with its first example.")
+            self._note_best_so_far(loop["log"])
             checkpoint.replaced["stream"] = None
             if plan.data.is_stream:  # Its epochs count from its own start.
                 loop["progress"] |= {"epoch": 0, "ends_epoch": False}
@@ -124,6 +125,17 @@ class Fork:
             loop["progress"]["stopped_by"] = None
         identity = identity_of(replace(batching, origin=origin), feed)
         checkpoint.replaced |= {"identity": identity, "run": loop}
+
+    def _note_best_so_far(self, log: Mapping[str, Any]) -> None:
+        """Scores on other data can't be compared, and nothing shows whether validation's is."""
+        saved = (log["best"], log["criterion"]["best"])
+        watched = (self._plan.conf.best_metric, self._plan.stop.metric)
+        kept = {b["metric"] for b in saved if b["step"] is not None and b["metric"] in watched}
+        for metric in sorted(kept):
+            self._changes.append(
+                f"The parent's best {metric} is still the one to beat. If it is measured on other "
+                "data now, give it another name."
+            )
 
     def bring_schedules_along(self, run_state: RunState) -> None:
         """Call this once the state is restored. A schedule counts from the first run's start."""
@@ -165,9 +177,12 @@ class Fork:
         change = "The data has other examples, and goes on from the place that the parent reached."
         if self._plan.data.is_stream:
             change += f" To begin a new stream, pass Data(stream, first_step={self._step})."
+        known = len(self._changes)
         self._changes.append(change)
+        assert self.checkpoint is not None
+        self._note_best_so_far(self.checkpoint.read("run")["log"])
         if self._say is not None:  # Where a callback may set the data, only the first step tells.
-            self._say(change)
+            self._say("\n".join(self._changes[known:]))
             self._world.on_first(self._write_lineage)
 
     def inherit(self, folder: RunFolder, lines: int, begin_attempt: Callable[[], None]) -> None:

@@ -13,6 +13,7 @@ from onward.callbacks.base import Callback
 from onward.callbacks.run import Run
 from onward.checkpoint.reader import Checkpoint
 from onward.checks import whole_number
+from onward.data.stream_place import putting_back
 from onward.distributed import World
 from onward.errors import InputError, NonFiniteError
 from onward.fit.facts import changes_of_setting, setting_of
@@ -54,6 +55,7 @@ def redo_step(plan: Plan, step: int, go_on: Callable[[Fit], None]) -> Replay:
     with ExitStack() as stack:
         stack.enter_context(rng.preserved(plan.device))
         stack.enter_context(undoing_changes(_holders_of_state(plan)))
+        stack.enter_context(putting_back(plan.data))
         fit = start_fit(watched, math.inf, stack, checkpoint, quiet=True)
         first, differences = fit.run.step + 1, []
         if checkpoint is None:
