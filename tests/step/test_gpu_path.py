@@ -1,10 +1,12 @@
 """What a GPU's path through the step costs and computes, as far as a CPU can show it."""
 
 import copy
+import math
 import weakref
 from collections import Counter
 from itertools import pairwise
 from statistics import median
+from unittest import mock
 
 import interruptions
 import pytest
@@ -88,7 +90,16 @@ def test_several_batches_that_count_their_tokens_add_6_and_5_each(tmp_path, kind
     assert added_operations(tmp_path, kind, 3, True, batches, None) == 6 + 5 * batches
 
 
-def added_operations(run_dir, kind, keys, counts_tokens, batches, clip):
+def test_sending_for_the_numbers_adds_a_view_and_a_copy(tmp_path):
+    job = "mlp", 3, True, 2, None
+    sending = added_operations(tmp_path / "always", *job, seconds_between_looks=0)
+    assert sending == added_operations(tmp_path / "never", *job) + 2
+
+
+def added_operations(
+    run_dir, kind, keys, counts_tokens, batches, clip, seconds_between_looks=math.inf
+):
+    """The clock decides which steps send for the numbers, so here all do, or only the first."""
     make, dtype = MODELS[kind]
     x, y = torch.randint(10, (200, 6)).to(dtype), torch.randint(10, (200,))
 
@@ -115,13 +126,12 @@ def added_operations(run_dir, kind, keys, counts_tokens, batches, clip):
     sizes = {"max_steps": STEPS, "batch_size": 2, "grad_agg_freq": batches}
     conf = TrainingConf(**sizes, grad_clip_max_norm=clip, device="cpu")
     state = TrainState(model, optimizer)
-    with Operations() as seen:
+    looks = mock.patch("onward.step.backlog._SECONDS_BETWEEN_LOOKS", seconds_between_looks)
+    with looks, Operations() as seen:
         Trainer(state, loss_fn, TensorDataset(x, y), conf, run_dir=run_dir).fit()
     steps = seen.of_each_step(batches)
-    # Ten times a second, a step also sends for the numbers. That is a view and a copy.
-    sending = Counter({"aten::slice.Tensor": 1, "aten::_to_copy": 1})
     usual = min(steps, key=len)
-    assert median((Counter(step) - Counter(usual) - sending).total() for step in steps) == 0
+    assert median((Counter(step) - Counter(usual)).total() for step in steps) == 0
     assert not any("aten::_local_scalar_dense" in step for step in steps)  # which would wait
     return len(usual) - by_hand
 
