@@ -1,0 +1,54 @@
+"""Tokens: windows of token files."""
+
+import operator
+from bisect import bisect_right
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from onward.checks import whole_number
+from onward.data.paths import Paths
+from onward.data.shards import Shards
+from onward.errors import InputError
+
+
+class Tokens(Dataset[torch.Tensor]):
+    """Windows of `length` tokens, as int64 tensors. No window spans two shards, so the last tokens
+    of a shard are left out if they don't fill one.
+
+    Args:
+        paths: a `.bin` or `.npy` file, a folder of them, a glob, or a list of those.
+        length: the tokens in a window.
+        dtype: of raw files; uint16 by default. A file that records its dtype must agree with it.
+        stride: the distance between the starts of two windows; `length` by default.
+    """
+
+    def __init__(
+        self, paths: Paths, length: int, *, dtype: Any = None, stride: int | None = None
+    ) -> None:
+        self.length = whole_number(length, "length")
+        self.stride = self.length if stride is None else whole_number(stride, "stride")
+        self.shards = Shards(paths, dtype)
+        for shard in self.shards.files:
+            if shard.tokens < self.length:
+                raise InputError(
+                    f"{shard.path} has {shard.tokens:,} tokens, too few for a window of "
+                    f"{self.length:,}. Leave it out, or lower the length."
+                )
+        windows = ((shard.tokens - self.length) // self.stride + 1 for shard in self.shards.files)
+        *self._firsts, self._count = accumulate(windows, initial=0)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        index = operator.index(index)  # A narrow NumPy integer would overflow below.
+        if not 0 <= index < self._count:
+            if not -self._count <= index < 0:
+                raise IndexError(f"There is no window {index:,} among {self._count:,}.")
+            index += self._count
+        shard = bisect_right(self._firsts, index) - 1
+        start = (index - self._firsts[shard]) * self.stride
+        return torch.from_numpy(self.shards.files[shard].read(start, start + self.length))
