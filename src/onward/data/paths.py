@@ -78,7 +78,8 @@ def _check_none_is_missing(folder: Path, names: list[str]) -> None:
 
 def short_names(files: list[Path]) -> list[str]:
     """Each file's name, with as many of its folders as tell it from the others."""
-    names, waiting, depth = {}, files, 1
+    names: dict[Path, str] = {}
+    waiting, depth = files, 1
     while waiting:
         tails = ["/".join(file.parts[-depth:]) for file in waiting]
         counts = Counter(tails)

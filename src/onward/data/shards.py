@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,6 +49,8 @@ class Shard:
             status = os.fstat(file.fileno())
             if not status.st_size:
                 raise InputError(f"{path} is empty.")
+            if sys.platform == "linux":  # Or each sample would fetch many times its size.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             self._layout = read_layout(path, file, status.st_size, dtype)
             sample = _sample(file, self._layout)
         if not self._layout.tokens:
@@ -117,13 +120,13 @@ class Shard:
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
     """While this stays the same, so does the content."""
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _map(file: BinaryIO, layout: Layout) -> tuple[NDArray[Any], int]:
     """The file's tokens, and a descriptor that stays open for as long as they are in use."""
     mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    if os.name != "nt":  # Reading ahead of a shuffled window fetches far more than is used.
+    if sys.platform != "win32":  # Reading ahead of a shuffled window fetches far more than is used.
         mapping.madvise(mmap.MADV_RANDOM)
     descriptor = os.dup(file.fileno())
     weakref.finalize(mapping, os.close, descriptor)
