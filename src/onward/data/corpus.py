@@ -48,9 +48,12 @@ def _lines(path: Path, most: int = -1) -> Iterator[tuple[int, str]]:
         # Strict decoding would fail a whole buffer ahead, where the line's number isn't known.
         with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
             while line := file.readline(most):
-                if "\0" in line or (not line.isascii() and _SURROGATE.search(line)):
+                if not line.isascii() and _SURROGATE.search(line):
+                    raise InputError(f"{path}, line {number}: this is not UTF-8. Save it as UTF-8.")
+                if "\0" in line:
                     raise InputError(
-                        f"{path}, line {number}: this is not UTF-8 text. Save it as UTF-8."
+                        f"{path}, line {number} has a NUL byte, as binary files and UTF-16 do. "
+                        "Save it as UTF-8 text."
                     )
                 yield number, line
                 number += line.endswith("\n")

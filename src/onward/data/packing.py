@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from onward.checks import whole_number
 from onward.data.best_fit import plan_rows
-from onward.data.sequences import lengths_of, read_piece
+from onward.data.sequences import for_reading, lengths_of, read_piece
 from onward.errors import InputError, some
 from onward.torchutil.tree import to_device
 
@@ -46,8 +46,8 @@ class Packed(Dataset[dict[str, Any]]):
         self.length = whole_number(length, "length", 2)
         self.pad_token = whole_number(pad_token, "pad_token", 0)
         _check_indexed(documents)
-        self.documents = documents
-        if not len(documents) or not (lengths := lengths_of(documents)).any():
+        self.documents = for_reading(documents)
+        if not len(documents) or not (lengths := lengths_of(self.documents)).any():
             raise InputError("There is nothing to pack: the documents have no tokens.")
         self._lengths, self._plan = lengths, plan_rows(lengths, self.length)
         self.fill = int(lengths.sum()) / (len(self) * self.length)

@@ -14,14 +14,42 @@ from onward.errors import InputError, some
 Ids = NDArray[np.int64]
 
 
+def for_reading(documents: Any) -> Any:
+    """The same documents, in the form that is quickest to read."""
+    datasets = sys.modules.get("datasets.arrow_dataset")
+    is_table = datasets is not None and type(documents) is datasets.Dataset
+    if is_table and documents.format["type"] != "custom" and "input_ids" in documents.column_names:
+        return _Table(documents)
+    return documents
+
+
+class _Table:
+    """A Hugging Face Dataset, read without its other columns and without building Python lists."""
+
+    def __init__(self, dataset: Any) -> None:
+        self._names = sorted({"input_ids", "labels", "attention_mask"} & {*dataset.column_names})
+        self._dataset = dataset.select_columns(self._names).with_format("arrow")
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = self._dataset[index]
+        return {name: row.column(name).to_numpy()[0] for name in self._names}
+
+    def lengths(self) -> Ids:
+        _tokens_of(self[0], 0)  # Says what is wrong with a column that holds no lists.
+        chunks = self._dataset.data.column("input_ids").chunks
+        lengths = np.concatenate([c.value_lengths().fill_null(0) for c in chunks], dtype=np.int64)
+        # A shuffled or filtered Dataset keeps all its data, and a list of rows. The public ways to
+        # follow that list fetch each row by itself, which takes far longer than the packing.
+        rows = self._dataset._indices
+        return lengths if rows is None else lengths[rows.column(0).to_numpy()]
+
+
 def lengths_of(documents: Any) -> Ids:
-    if type(documents) is Documents:
-        return documents.lengths()
-    if _is_table(documents):
-        _tokens_of(documents[0], 0)  # Says what is wrong with a table that isn't tokenized.
-        batches = documents.select_columns("input_ids").with_format("arrow").iter(2**14)
-        chunks = (chunk for batch in batches for chunk in batch["input_ids"].chunks)
-        return np.concatenate([chunk.value_lengths().fill_null(0) for chunk in chunks], dtype="i8")
+    if type(documents) in (Documents, _Table):
+        return np.asarray(documents.lengths())
     count = len(documents)
     return np.fromiter((len(_tokens_of(documents[i], i)) for i in range(count)), np.int64, count)
 
@@ -49,13 +77,6 @@ def read_piece(documents: Any, index: int, start: int, stop: int, length: int) -
     if not _is_sequence(labels) or len(labels) != length:
         raise InputError(f'Document {index} must have one of its "labels" for each of its tokens.')
     return piece, _as_ids(labels[start:stop], index, "labels")
-
-
-def _is_table(documents: Any) -> bool:
-    """Whether it is a Hugging Face Dataset that gives its rows as they are stored."""
-    datasets = sys.modules.get("datasets.arrow_dataset")
-    is_dataset = datasets is not None and type(documents) is datasets.Dataset
-    return is_dataset and documents.format["type"] != "custom"
 
 
 def _tokens_of(document: Any, index: int) -> Any:

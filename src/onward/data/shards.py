@@ -4,8 +4,6 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NoReturn
 
@@ -15,11 +13,12 @@ from numpy.typing import NDArray
 
 from onward.data.paths import Paths, find_files, short_names
 from onward.data.token_formats import ENDINGS, Layout, check_width, integer_dtype, read_layout
-from onward.errors import InputError
+from onward.errors import InputError, warn
 
 _SMALL_FILE = 2**20
-_SAMPLES, _SAMPLE_TOKENS = 8, 256
+_SAMPLES, _SAMPLE_TOKENS = 5, 256
 _INT64 = np.dtype(np.int64)
+_READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 # A map takes two file descriptors, and a process often has only 1,024. The other shards are opened
 # for each read, which under a shuffle is cheaper than mapping and unmapping them in turns.
@@ -33,6 +32,9 @@ class Shards:
     def __init__(self, paths: Paths, dtype: Any = None) -> None:
         dtype = None if dtype is None else integer_dtype(dtype)
         self.files = [Shard(path, dtype) for path in find_files(paths, ENDINGS)]
+        names = {shard.path.name for shard in self.files}
+        if {"train.bin", "val.bin"} <= names and not isinstance(paths, list | tuple):
+            warn(f"{paths} includes val.bin beside train.bin. Name the files to read, in a list.")
 
     def fingerprints(self) -> dict[str, str]:
         """A digest of each file as it is now, under a name that survives moving the folder."""
@@ -45,16 +47,17 @@ class Shard:
 
     def __init__(self, path: Path, dtype: np.dtype[Any] | None = None) -> None:
         self.path, self._given_dtype = path, dtype
-        with self._open() as file:
-            status = os.fstat(file.fileno())
-            if not status.st_size:
-                raise InputError(f"{path} is empty.")
-            if sys.platform == "linux":  # Or each sample would fetch many times its size.
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-            self._layout = read_layout(path, file, status.st_size, dtype)
-            sample = _sample(file, self._layout)
+        try:
+            with path.open("rb", buffering=0) as file:
+                status = os.fstat(file.fileno())
+                if sys.platform == "linux":  # Or each sample would fetch many times its size.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                self._layout = read_layout(path, file, status.st_size, dtype)
+                sample = _sample(file, self._layout)
+        except OSError as error:
+            raise self._unreadable(error) from None
         if not self._layout.tokens:
-            raise InputError(f"{path} is empty.")
+            raise InputError(f"{path} is empty, but for its header.")
         check_width(path, self._layout, sample)
         self.tokens = self._layout.tokens
         self.digest = _digest(self._layout, sample)
@@ -65,13 +68,15 @@ class Shard:
         return vars(self) | {"_map": None}
 
     def digest_now(self) -> str:
-        with self._open() as file:
-            is_same = _stamp(os.fstat(file.fileno())) == self._stamp
+        try:
+            is_same = _stamp(self.path.stat()) == self._stamp
+        except OSError as error:
+            raise self._unreadable(error) from None
         return self.digest if is_same else Shard(self.path, self._given_dtype).digest
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
-        if self._map is not None:
-            tokens, descriptor, changed_at = self._map
+        if (mapped := self._map) is not None:
+            tokens, descriptor, changed_at = mapped
             # Writing, cutting, removing and replacing all move the ctime. Reading the map of a
             # file that was cut would kill the process with SIGBUS.
             if os.fstat(descriptor).st_ctime_ns == changed_at:
@@ -81,17 +86,24 @@ class Shard:
 
     def read_as_stored(self, start: int, stop: int, *, keep_open: bool = False) -> NDArray[Any]:
         offset, _, dtype, _ = self._layout
-        with self._open() as file:
-            file.seek(offset + start * dtype.itemsize)
-            data = file.read((stop - start) * dtype.itemsize)
-            # Only after the read, so that a change in the middle of it is seen too.
-            status = os.fstat(file.fileno())
-            if _stamp(status) != self._stamp:
-                self._accept_if_unchanged(status)
-                return self.read_as_stored(start, stop, keep_open=keep_open)
-            if keep_open:
-                self._map = (*_map(file, self._layout), status.st_ctime_ns)
-        return np.frombuffer(data, dtype)
+        try:
+            descriptor = os.open(self.path, _READING)  # A file object would double the time.
+            try:
+                os.lseek(descriptor, offset + start * dtype.itemsize, os.SEEK_SET)
+                data = os.read(descriptor, (stop - start) * dtype.itemsize)
+                # Only after the read, so that a change in the middle of it is seen too.
+                status = os.fstat(descriptor)
+                is_same = _stamp(status) == self._stamp
+                if is_same and keep_open:
+                    self._map = (*_map(descriptor, self._layout), status.st_ctime_ns)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise self._unreadable(error) from None
+        if not is_same:
+            self._accept_if_unchanged(status)
+            return self.read_as_stored(start, stop, keep_open=keep_open)
+        return np.frombuffer(data, dtype, stop - start)
 
     def _accept_if_unchanged(self, status: os.stat_result) -> None:
         """A new link, mode or owner changes no token. Nor may a write, but only a small file's
@@ -109,13 +121,8 @@ class Shard:
             f"{self.path} {fate} after it was opened. Put the original back, and start again."
         )
 
-    @contextmanager
-    def _open(self) -> Iterator[BinaryIO]:
-        try:
-            with self.path.open("rb", buffering=0) as file:
-                yield file
-        except OSError as error:
-            raise InputError(f"Could not read {self.path}: {error.strerror}.") from None
+    def _unreadable(self, error: OSError) -> InputError:
+        return InputError(f"Could not read {error.filename or self.path}: {error.strerror}.")
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
@@ -123,15 +130,15 @@ def _stamp(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
-def _map(file: BinaryIO, layout: Layout) -> tuple[NDArray[Any], int]:
+def _map(descriptor: int, layout: Layout) -> tuple[NDArray[Any], int]:
     """The file's tokens, and a descriptor that stays open for as long as they are in use."""
-    mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
     if sys.platform != "win32":  # Reading ahead of a shuffled window fetches far more than is used.
         mapping.madvise(mmap.MADV_RANDOM)
-    descriptor = os.dup(file.fileno())
-    weakref.finalize(mapping, os.close, descriptor)
+    kept = os.dup(descriptor)
+    weakref.finalize(mapping, os.close, kept)
     _maps.add(mapping)
-    return np.frombuffer(mapping, layout.dtype, layout.tokens, layout.offset), descriptor
+    return np.frombuffer(mapping, layout.dtype, layout.tokens, layout.offset), kept
 
 
 def _is_small(layout: Layout) -> bool:

@@ -47,6 +47,8 @@ def _is_torchs(dtype: Any) -> bool:
 
 def read_layout(path: Path, file: BinaryIO, size: int, dtype: np.dtype[Any] | None) -> Layout:
     """`dtype` is the one that the user gave, if any."""
+    if not size:
+        raise InputError(f"{path} is empty.")
     start = file.read(12)
     if start.startswith(npy.MAGIC_PREFIX):
         layout = _npy_layout(path, file)
