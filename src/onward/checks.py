@@ -1,5 +1,6 @@
 """Checks of the values that users give, with errors that name the value."""
 
+from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
@@ -20,3 +21,12 @@ def whole_number(
             return number
     bounds = f"of at least {least}" if most is None else f"from {least} to {most:,}"
     raise InputError(f"{name} must be a whole number {bounds}{hint}, not {value!r}.")
+
+
+def by_whole_numbers(given: Mapping[Any, Any], name: str) -> dict[int, Any]:
+    """`given`, sorted by its keys, which are whole numbers from 0. JSON's keys are strings."""
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in given]
+    found = dict(zip((whole_number(key, name, 0) for key in keys), given.values(), strict=True))
+    if len(found) < len(keys):
+        raise InputError(f"{name} is given twice in {[*given]}.")
+    return dict(sorted(found.items()))

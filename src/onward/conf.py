@@ -6,7 +6,7 @@ from dataclasses import InitVar, dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, Self
 
-from onward.checks import whole_number
+from onward.checks import by_whole_numbers, whole_number
 from onward.errors import InputError, suggest
 
 Cadence = int | str
@@ -82,6 +82,7 @@ class TrainingConf(_Checked):
     max_epochs: int | None = None
     batch_size: int = 32
     grad_agg_freq: int = 1
+    grad_agg_schedule: dict[Any, Any] = field(default_factory=dict)
 
     rec_results_freq: int | str = 1000
     rec_validation_freq: int | str = _FOLLOW
@@ -134,6 +135,7 @@ class TrainingConf(_Checked):
         if isinstance(self.skip_steps, str | Mapping) or not isinstance(self.skip_steps, Iterable):
             raise self._refuse("skip_steps", "a list of steps, such as [120, 121]")
         self.skip_steps = [whole_number(step, "Each of skip_steps") for step in self.skip_steps]
+        self._check_schedule()
         self._check_positive("amp_init_scale")
         for key in ("grad_clip_max_norm", "save_every_minutes", "time_limit_minutes"):
             if getattr(self, key) is not None:
@@ -148,6 +150,15 @@ class TrainingConf(_Checked):
         if isinstance(self.ntk, Mapping):
             self.ntk = NTKConf(**self.ntk)
         self._check_type(NTKConf, "an NTKConf", "ntk")
+
+    def _check_schedule(self) -> None:
+        if not isinstance(self.grad_agg_schedule, Mapping):
+            raise self._refuse("grad_agg_schedule", "a dict of batches by step, such as {1000: 8}")
+        schedule = by_whole_numbers(self.grad_agg_schedule, "A step of grad_agg_schedule")
+        self.grad_agg_schedule = {
+            step: whole_number(batches, f"grad_agg_schedule[{step}]")
+            for step, batches in schedule.items()
+        }
 
     def _follow(self, keys: Collection[str]) -> None:
         values = dict.fromkeys(keys, self.rec_results_freq)

@@ -14,7 +14,8 @@ from onward.callbacks.dispatch import check_callbacks, hooks_apart
 from onward.callbacks.metric import check_sets_are_known
 from onward.callbacks.run import Inbox, Run
 from onward.conf import StopCriterionConf, TrainingConf, as_stop_conf, as_training_conf
-from onward.data.spec import as_data, as_named_data
+from onward.data.conflicts import check_against_config
+from onward.data.spec import as_data, as_finite_data, as_named_data
 from onward.distributed import World
 from onward.distributed.setup import place, take_job_start
 from onward.errors import InputError
@@ -58,7 +59,7 @@ class Trainer:
     Args:
         state: the model, its optimizer and whatever else is saved.
         loss_fn: `loss_fn(model, batch)`, or a dict of them with the optimizers' keys.
-        data: a dataset, or `Data` for more control.
+        data: a dataset, a DataLoader or a Mixture, or `Data` for more control.
         validation: the same, or a dict of them by name.
         run_dir: the run folder. Without one, nothing is written.
         stop: when to stop early.
@@ -91,12 +92,11 @@ class Trainer:
         self._job_start = take_job_start(conf)
         self._loss_fns = match_losses(loss_fn, turns_of(state.optimizer))
         self._data = as_data(data)
-        if self._data.batch_size not in (None, self.conf.batch_size):
-            raise InputError("Set the training batch_size in TrainingConf, not in Data.")
         self._validation = None if validation is None else as_named_data(validation)
         self._callbacks, self._loggers = check_callbacks(callbacks), check_loggers(loggers)
         check_sets_are_known(self._callbacks, self._validation or {})
         self._stop, self._init_from, self._config = as_stop_conf(stop), init_from, config or {}
+        check_against_config(self._data, self.conf, self._stop)
         optimizers = by_name(state.optimizer).values()
         self.device = place([*replicated_modules(state).values()], optimizers, self.conf)
         refuse_what_cannot_work(state, self.conf, World())
@@ -127,7 +127,7 @@ class Trainer:
         """
         function = None if fn is None else self._plan().loss("", fn)
         with self._evaluator(Inbox()) as evaluator:
-            return evaluator.predict(as_data(data), function)
+            return evaluator.predict(as_finite_data(data), function)
 
     def replay(self, step: int) -> Replay:
         """Redo a step of the run in `run_dir` from the checkpoint before it, and say what it saw.
@@ -274,7 +274,7 @@ def _tasks(fit: Fit) -> list[Task]:
     conf, stop = fit.run.conf, fit.plan.stop
 
     def summarise() -> None:
-        _flush_logs(fit, fit.windows.take("summary"))
+        _flush_logs(fit, _summary(fit))
 
     def show() -> None:
         fit.console.training(fit.windows.take("console"))
@@ -296,6 +296,10 @@ def _tasks(fit: Fit) -> list[Task]:
         tasks.append(Task("save", lambda: conf.save_network_freq, fit.checkpointer.request))
         tasks.append(Task("milestone", lambda: conf.keep_every or NEVER, keep))
     return tasks
+
+
+def _summary(fit: Fit) -> dict[str, float]:
+    return fit.windows.take("summary") | fit.feed.figures(fit.run.step)
 
 
 def _validate(fit: Fit) -> None:
@@ -345,7 +349,7 @@ def _keep_the_line(fit: Fit) -> None:
     listening any more, so this takes only what one rank knows."""
     fit.figures.settle()
     summary_is_due = fit.run.due(fit.run.conf.summary_freq) and fit.windows.has_figures("summary")
-    figures = fit.windows.take("summary") if summary_is_due and fit.world.size == 1 else {}
+    figures = _summary(fit) if summary_is_due and fit.world.size == 1 else {}
     logged, _ = fit.inbox.take(World(alone=True))
     fit.log.note(fit.run.step, {**figures, **logged, **fit.evaluator.unlogged})
     fit.log.note_media(fit.run.step, fit.inbox.take_media())

@@ -9,7 +9,7 @@ import torch
 import toy
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler, random_split
+from torch.utils.data import TensorDataset, WeightedRandomSampler, random_split
 
 from onward import Data
 from onward.data.shuffle import BLOCK, permuted
@@ -132,14 +132,6 @@ def test_workers_carry_tensors_of_any_kind():
 def test_an_error_in_a_worker_reaches_the_user():
     with pytest.raises(ZeroDivisionError):
         batches(Data([0], collate_fn=lambda _: 1 / 0), num_workers=1)
-
-
-def test_a_dataloader_is_answered_with_what_to_pass():
-    loader = DataLoader([1], batch_size=16, num_workers=1, collate_fn=list, drop_last=True)
-    with pytest.raises(InputError) as error:
-        toy.dial(loader)
-    expected = "Data(loader.dataset, collate_fn=loader.collate_fn, shuffle=False, drop_last=True)"
-    assert expected in str(error.value) and "batch_size=16, num_workers=1" in str(error.value)
 
 
 @pytest.mark.parametrize(

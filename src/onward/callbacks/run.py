@@ -48,12 +48,12 @@ class Run:
 
     @property
     def max_steps(self) -> int | None:
-        """None when a stream is trained on for `max_epochs`."""
+        """None under `max_epochs` where they can't be counted in advance, as a stream's can't."""
         return self._progress.max_steps
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """None for a stream."""
+        """None unless all epochs are known to have the same number."""
         return self._progress.steps_per_epoch
 
     @property

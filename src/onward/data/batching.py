@@ -1,13 +1,18 @@
 """A step's share of the data, and how it is cut into microbatches for the ranks."""
 
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
-from typing import Any, NoReturn, Protocol
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 
+from onward.data.ramp import Ramp
 from onward.distributed import World
 from onward.torchutil.rng import Purpose
+
+Span = tuple[int, int]
+"""An offset in a step, and a number of examples."""
 
 
 @dataclass(slots=True)
@@ -30,16 +35,36 @@ class Microbatches(Protocol):
     def __iter__(self) -> Iterator[Microbatch]: ...
 
 
+class LoadRequest(NamedTuple):
+    """All that any process needs to make a microbatch."""
+
+    offset: int
+    size: int
+    seed: int
+    examples: Any
+    """Their indices, or what a stream has given."""
+    epoch: int
+    place: int
+    """That of the first example in its epoch."""
+    rank: int | None = None
+    """Whose stream it is from, if each rank has its own."""
+
+
 @dataclass(slots=True)
 class StepData:
     """One step, before its examples are loaded."""
 
     examples: int
+    batches: int
     epoch: int
+    start: int
+    """The place of its first example in the epoch."""
     ends_epoch: bool
     load: Callable[[], Microbatches]
+    requests: Callable[[], Sequence[LoadRequest | None]]
+    """For workers to do what `load` would. None asks for nothing."""
     position: Any = None
-    """Where a stream stands once this step is done."""
+    """Where a stream or a batch sampler stands once this step is done."""
 
 
 Steps = Generator[StepData, None, None]
@@ -63,6 +88,10 @@ class Batching:
     training: bool
     lockstep: bool
     """Whether all ranks must make the same number of passes."""
+    schedule: Mapping[int, int] = field(default_factory=dict)
+    """After that many steps, a step has that many batches."""
+    saves_after: Callable[[int], bool] = lambda step: False
+    """Whether a checkpoint is planned once the run has taken that many steps."""
     orders_as_given: bool = False
     """For a run that began in format 1, which took a DistributedSampler's share for a whole order.
     It goes on with the same examples."""
@@ -71,7 +100,23 @@ class Batching:
 
     @property
     def step_size(self) -> int:
+        """Before the schedule changes it."""
         return self.batch_size * self.batches
+
+    @cached_property
+    def batch_counts(self) -> Ramp:
+        return Ramp(self.batches, self.schedule.items())
+
+    @cached_property
+    def step_sizes(self) -> Ramp:
+        later = [(step, self.batch_size * batches) for step, batches in self.schedule.items()]
+        return Ramp(self.step_size, later)
+
+    def at(self, step: int) -> "Batching":
+        """What holds for that step, as a batching without a schedule."""
+        if not self.schedule:
+            return self
+        return replace(self, batches=self.batch_counts.size(step), schedule={})
 
     @property
     def purpose(self) -> Purpose:
@@ -82,15 +127,19 @@ class Batching:
         """For messages."""
         return "the training data" if self.training else "the data to validate or predict"
 
-    def place(self, step: int, offset: int) -> tuple[int, int]:
+    def place(self, step: int, start: int, offset: int) -> tuple[int, int]:
         """What a microbatch's seeds derive from. Outside training a step has one batch for each
         rank, so there it is the microbatch's place in the whole dataset."""
-        return (step, offset) if self.training else (0, step * self.step_size + offset)
+        return (step, offset) if self.training else (0, start + offset)
 
-    def spans(self, examples: int, rank: int) -> list[tuple[int, int]]:
-        """The offset and size of each of `rank`'s microbatches in a step of `examples`."""
-        ranks, size = self.world.size, self.batch_size
-        batches = [(start, min(size, examples - start)) for start in range(0, examples, size)]
+    def cut(self, examples: int) -> list[Span]:
+        """The batches of a step of `examples`."""
+        size = self.batch_size
+        return [(start, min(size, examples - start)) for start in range(0, examples, size)]
+
+    def spans(self, batches: Sequence[Span], rank: int) -> Sequence[Span]:
+        """The microbatches of `rank` in a step of those `batches`."""
+        ranks = self.world.size
         if self.batches % ranks == 0:
             return batches[rank::ranks]
         spans = []
@@ -100,8 +149,8 @@ class Batching:
                 spans.append((start + rank * each + min(rank, spare), mine))
         return spans
 
-    def passes(self, examples: int) -> list[tuple[int, int, bool]]:
+    def passes(self, batches: Sequence[Span]) -> list[tuple[int, int, bool]]:
         """This rank's spans, each with whether it is real. Rank 0 always has the most."""
-        mine, most = self.spans(examples, self.world.rank), self.spans(examples, 0)
+        mine, most = self.spans(batches, self.world.rank), self.spans(batches, 0)
         dummies = [(*most[0], False)] * (len(most) - len(mine)) if self.lockstep else []
         return [(offset, size, True) for offset, size in mine] + dummies

@@ -2,16 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 
 from onward.data.batching import Batching, Microbatches, Steps
+from onward.data.epoch_feed import EpochFeed
 from onward.data.indexed import IndexedFeed
+from onward.data.mixture_feed import MixtureFeed
 from onward.data.prefetch import prefetched
+from onward.data.sampler_feed import SamplerFeed
 from onward.data.spec import Data
 from onward.data.stream import StreamFeed
+from onward.data.worker_steps import loaded_by_workers
 from onward.torchutil.tree import to_device
 
 Feed = IndexedFeed | StreamFeed
@@ -20,7 +25,12 @@ _PREFETCHED_ON = "cuda"
 
 
 def open_feed(data: Data, batching: Batching) -> Feed:
-    return StreamFeed(data, batching) if data.is_stream else IndexedFeed(data, batching)
+    batching = replace(batching, workers=batching.workers or data.workers)
+    if data.is_stream:
+        return StreamFeed(data, batching)
+    if data.is_mixture:
+        return MixtureFeed(data, batching)
+    return EpochFeed(data, batching) if data.batches is None else SamplerFeed(data, batching)
 
 
 def is_prefetched_on(device: torch.device) -> bool:
@@ -32,6 +42,8 @@ def steps_on(
 ) -> Steps:
     """The feed's steps, whose `load` gives batches on `device`. Close it when done."""
     steps = feed.steps(first, last, position)
+    if feed.workers:
+        steps = loaded_by_workers(steps, feed.fetcher, feed.workers, pin=device.type == "cuda")
     if is_prefetched_on(device):
         return prefetched(steps, device)
     return steps if feed.gives_host_tensors and device.type == "cpu" else _each_moved(steps, device)

@@ -1,117 +1,121 @@
-"""Turning indices into a batch."""
+"""Turning indices, or a stream's examples, into a batch."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any
 
-import torch
-from torch.utils.data import Subset, TensorDataset, default_collate
+from torch.utils.data import default_collate
 
 from onward.data import failures
-from onward.data.shuffle import Indices
+from onward.data.batching import Batching, LoadRequest, Microbatch
 from onward.data.spec import Data
 from onward.torchutil import rng
-from onward.torchutil.tree import to_device
-
-LoadRequest = tuple[int, Indices]
-"""A microbatch's seed and its indices."""
 
 
-class Fetcher:
-    """Loads a requested microbatch, the same in any process. To a DataLoader it is a dataset."""
+class Fetcher(ABC):
+    """Makes a requested microbatch, the same in any process."""
 
-    def __init__(self, data: Data, source: str) -> None:
-        self._dataset, self._source = data.dataset, source
-        self._collate = data.collate_fn or default_collate
+    def __init__(self, data: Data, batching: Batching) -> None:
+        self._collate, self._transform = data.collate_fn or default_collate, data.transform
+        self._seed, self._purpose, self._source = batching.seed, batching.purpose, batching.source
 
-    def __getitem__(self, request: LoadRequest) -> Any:
-        seed, indices = request
-        rng.seed_all(seed)
-        wanted = indices.tolist()
-        if read_many := getattr(self._dataset, "__getitems__", None):
-            try:
-                return self._collate(read_many(wanted))
-            except Exception as error:
-                self._note_batch(error, wanted, lambda some: self._collate(read_many(some)))
-                raise
-        examples = self._read(wanted)
+    @abstractmethod
+    def fetch(self, request: LoadRequest) -> Any: ...
+
+    @abstractmethod
+    def _name(self, request: LoadRequest, at: int) -> str:
+        """What to call one of the request's examples."""
+
+    def source(self, epoch: int, rank: int | None) -> str:
+        return self._source
+
+    def load(self, requests: Iterable[LoadRequest | None]) -> list[Microbatch]:
+        return [Microbatch(self.fetch(r), r.offset, r.size) for r in requests if r is not None]
+
+    def _batch(self, examples: list[Any], request: LoadRequest) -> Any:
+        if self._transform is not None:
+            examples = self._transformed(self._transform, examples, request)
+            rng.seed_all(request.seed)
         try:
             return self._collate(examples)
         except Exception as error:
-            self._note_batch(error, wanted, lambda some: self._collate(self._read(some)))
+            self._note_batch(error, self._collate, examples, request)
             raise
 
-    def _read(self, indices: list[int]) -> list[Any]:
-        dataset, examples = self._dataset, []
+    def _transformed(
+        self, transform: Callable[[Any], Any], examples: list[Any], request: LoadRequest
+    ) -> list[Any]:
+        """Each is seeded by its own place, so the batch that it falls into makes no difference."""
+        reader = 0 if request.rank is None else 1 + request.rank
+        key = rng.derive(self._seed, rng.Purpose.TRANSFORM, self._purpose, request.epoch, reader)
+        done: list[Any] = []
+        try:
+            for place, example in enumerate(examples, request.place):
+                rng.seed_all(rng.derive(key, rng.Purpose.TRANSFORM, place))
+                # People set keys in the dict that they are given, and it may be loaded again.
+                done.append(transform(dict(example) if type(example) is dict else example))
+        except Exception as error:
+            self._note_example(error, request, len(done))
+            raise
+        return done
+
+    def _note_example(self, error: Exception, request: LoadRequest, at: int) -> None:
+        source = self.source(request.epoch, request.rank)
+        failures.note_example(error, self._name(request, at), source)
+
+    def _note_batch(
+        self, error: Exception, work: Callable[[Any], Any], inputs: list[Any], request: LoadRequest
+    ) -> None:
+        names = [self._name(request, at) for at in range(len(inputs))]
+        failures.note_batch(error, work, inputs, names, self.source(request.epoch, request.rank))
+
+
+class StreamFetcher(Fetcher):
+    def fetch(self, request: LoadRequest) -> Any:
+        rng.seed_all(request.seed)
+        return self._batch(request.examples, request)
+
+    def _name(self, request: LoadRequest, at: int) -> str:
+        return str(request.place + at)
+
+    def source(self, epoch: int, rank: int | None) -> str:
+        own = "" if rank is None else f" of rank {rank}"
+        return f"{self._source} (the stream{own} in epoch {epoch}, counted from 0)"
+
+
+class IndexFetcher(Fetcher):
+    def __init__(self, dataset: Any, data: Data, batching: Batching) -> None:
+        super().__init__(data, batching)
+        self._dataset = dataset
+
+    def fetch(self, request: LoadRequest) -> Any:
+        rng.seed_all(request.seed)
+        dataset, indices = self._dataset, request.examples.tolist()
+        if read_many := getattr(dataset, "__getitems__", None):
+            return self._fetch_at_once(read_many, indices, request)
+        examples: list[Any] = []
         try:
             for index in indices:
                 examples.append(dataset[index])
         except Exception as error:
-            failures.note_example(error, failures.name_in_dataset(dataset, index), self._source)
+            self._note_example(error, request, len(examples))
             raise
-        return examples
+        return self._batch(examples, request)
 
-    def _note_batch(
-        self, error: Exception, indices: list[int], load: Callable[[list[int]], Any]
-    ) -> None:
-        names = [failures.name_in_dataset(self._dataset, index) for index in indices]
-        failures.note_batch(error, load, indices, names, self._source)
+    def _fetch_at_once(
+        self, read: Callable[[list[int]], Any], indices: list[int], request: LoadRequest
+    ) -> Any:
+        """What `read` gives may be a batch already, so a failure is looked into by the indices."""
 
+        def work(some: list[int]) -> Any:
+            return read(some) if self._transform is not None else self._collate(read(some))
 
-class Gatherer:
-    """For a dataset that is just tensors: gathers the batch that collating its examples would give.
-    That runs no code of the user's, so it needs no seed and no workers."""
+        try:
+            found = work(indices)
+        except Exception as error:
+            self._note_batch(error, work, indices, request)
+            raise
+        return found if self._transform is None else self._batch(found, request)
 
-    def __init__(self, dataset: Any, subset: torch.Tensor | None) -> None:
-        self._dataset, self._subset = dataset, subset
-        self._bare = type(dataset) is torch.Tensor
-        self.on_host = all(t.is_cpu for t in ([dataset] if self._bare else dataset.tensors))
-
-    @classmethod
-    def of(cls, data: Data) -> Self | None:
-        dataset: Any = data.dataset
-        layers: list[Any] = []
-        while type(dataset) is Subset:
-            layers.append(dataset)
-            dataset = dataset.dataset
-        plain = type(dataset) is torch.Tensor or (
-            type(dataset).__getitem__ is TensorDataset.__getitem__
-            and not hasattr(dataset, "__getitems__")
-        )
-        if not plain or data.collate_fn is not None:
-            return None
-        subset = None
-        for layer in layers:
-            inner = torch.as_tensor(layer.indices, dtype=torch.int64, device="cpu") % len(
-                layer.dataset
-            )
-            subset = inner if subset is None else inner[subset]
-        return cls(dataset, subset)
-
-    def gather(self, indices: Indices) -> Any:
-        index = torch.from_numpy(indices)
-        if self._subset is not None:
-            index = self._subset.index_select(0, index)
-        if not self.on_host:
-            return _Rows(self._dataset, index)
-        if self._bare:
-            return self._dataset.index_select(0, index)
-        return [tensor.index_select(0, index) for tensor in self._dataset.tensors]
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """A batch of a dataset that lies on a GPU. It takes no memory there until it is moved."""
-
-    dataset: Any
-    index: torch.Tensor
-
-    def pin_memory(self) -> Self:
-        return replace(self, index=self.index.pin_memory())
-
-    def to(self, device: torch.device) -> Any:
-        bare = type(self.dataset) is torch.Tensor
-        tensors = [self.dataset] if bare else self.dataset.tensors
-        sent = {place: to_device(self.index, place) for place in {t.device for t in tensors}}
-        rows = [tensor.index_select(0, sent[tensor.device]) for tensor in tensors]
-        return to_device(rows[0] if bare else rows, device)
+    def _name(self, request: LoadRequest, at: int) -> str:
+        return failures.name_in_dataset(self._dataset, int(request.examples[at]))

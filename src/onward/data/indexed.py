@@ -1,155 +1,117 @@
-"""The steps of an indexed dataset. They are a function of the step's number: nothing is saved."""
+"""Loading the steps of data that has indices. Subclasses say which indices each step has."""
 
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
-from onward.data.batching import Batching, Microbatch, StepData
-from onward.data.epochs import Epochs, Origin
-from onward.data.fetch import Fetcher, Gatherer, LoadRequest
-from onward.data.order import Order
-from onward.data.samplers import check_ranks_agree
+from onward.data.batching import Batching, LoadRequest, Microbatch, StepData, Steps
+from onward.data.fetch import IndexFetcher
+from onward.data.gather import Gatherer
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
-from onward.data.workers import worker_batches
-from onward.errors import InputError
 from onward.torchutil import rng
 
+Passes = list[tuple[int, int, bool]]
 
-class IndexedFeed:
+
+class IndexedFeed(ABC):
     can_go_back = True
+    steps_per_epoch: int | None = None
 
-    def __init__(self, data: Data, batching: Batching) -> None:
+    def __init__(self, data: Data, dataset: Any, batching: Batching) -> None:
+        """`dataset` is what the indices are for."""
         self._data, self._batching = data, batching
-        self._shuffle = batching.training if data.shuffle is None else data.shuffle
-        self._order = Order(
-            data, batching.seed, shuffle=self._shuffle, as_given=batching.orders_as_given
-        )
-        self._gatherer = Gatherer.of(data)
+        self.fetcher, self._gatherer = IndexFetcher(dataset, data, batching), Gatherer.of(data)
         self.gives_host_tensors = self._gatherer is not None and self._gatherer.on_host
-        self._passes = cache(batching.passes)
-        self._step_size = batching.step_size
-        self._length = self._order.length
-        given = None if data.order is None else self._order.indices(0, 0, self._length)
-        check_ranks_agree(data.dataset, given, batching.world, refuse=not batching.orders_as_given)
-        if data.drop_last:
-            unit = self._step_size if batching.training else batching.batch_size
-            if self._length < unit:
-                raise InputError(
-                    f"drop_last leaves nothing of {self._length} examples, because a step takes "
-                    f"{unit}. Lower batch_size or grad_agg_freq, or keep the last step."
-                )
-            self._length -= self._length % unit
-        origin = batching.origin and Origin(*batching.origin)
-        self._epochs = Epochs(self._length, self._step_size, origin)
-        self.steps_per_epoch: int = self._epochs.steps_each
-        self.extra_steps = self._epochs.extra_steps
+        self.workers = batching.workers if self._gatherer is None else 0
+        self._evenly = cache(self._divide_evenly)
 
+    @abstractmethod
     def identity(self) -> dict[str, Any]:
         """What decides the examples of each step, beside the seed and the step size."""
-        own_order = self._data.order is not None
-        return {
-            "dataset_length": len(self._data.dataset),
-            "epoch_length": self._length,
-            "order": "given" if own_order else "shuffled" if self._shuffle else "sequential",
-        } | ({"orders_as_given": True} if self._batching.orders_as_given else {})
 
-    def first_position(self, step: int = 0) -> None:
+    @abstractmethod
+    def has_the_examples_of(self, parent: Mapping[str, Any], step: int) -> bool:
+        """As far as the identity of a fork's `parent` shows."""
+
+    @abstractmethod
+    def origin_of_fork(self, parent: Mapping[str, Any], step: int, position: Any) -> Any:
+        """For going on at `step` and `position` of a run that had the identity `parent`."""
+
+    @abstractmethod
+    def _select(self, step: int) -> tuple[int, int, int, bool]:
+        """A step's epoch, where in that it starts, its examples, and whether it ends the epoch."""
+
+    @abstractmethod
+    def _indices(self, epoch: int, start: int, stop: int) -> Indices: ...
+
+    def steps_for(self, epochs: int) -> int | None:
+        """How many steps a run of that many epochs has, if that can be known."""
         return None
 
-    def check_position(self, position: None) -> None:
-        pass
+    def figures(self, step: int) -> dict[str, float]:
+        """What the log shows of the data after that many steps."""
+        return {}
 
-    def origin_of_fork(self, parent: Mapping[str, Any], step: int, position: Any) -> Any:
-        """For going on at `step` of a run that had the identity `parent`: after the examples that
-        it has used, or with other data, at the start of the epoch that it was in."""
-        if parent["order"] == "stream":
-            epoch, start = position["epoch"] if position else 0, 0
-        else:
-            origin = parent.get("origin") and Origin(*parent["origin"])
-            epochs = Epochs(parent["epoch_length"], parent["step_size"], origin)
-            epoch, start, _, _ = epochs.locate(step)
-            start = start if self.has_the_examples_of(parent, step) else 0
-        end = self._order.length
-        if self._data.drop_last:
-            end -= (end - start) % self._step_size
-        if start >= end:
-            epoch, start, end = epoch + 1, 0, self._length
-        regular = self._epochs.locate(step)[:2] == (epoch, start) and end == self._length
-        return None if regular else [step, epoch, start, end]
+    def first_position(self, step: int = 0) -> Any:
+        return None
 
-    def has_the_examples_of(self, parent: Mapping[str, Any], step: int) -> bool:
-        """As far as its identity shows."""
-        mine = self.identity()
-        if any(parent.get(key) != mine[key] for key in ("order", "dataset_length")):
-            return False
-        # An order of the user's may have another length, beyond what drop_last leaves out.
-        dropped = self._order.length - parent["epoch_length"]
-        return mine["order"] != "given" or dropped in range(
-            parent["step_size"] if self._data.drop_last else 1
-        )
+    def check_position(self, position: Any) -> None:
+        return
 
     def places(self, step: int, position: Any, examples: int) -> Sequence[int] | None:
         """What to call the examples of a step that begins at `position`."""
         return [*map(int, self.indices(step))]
 
     def indices(self, step: int) -> Indices:
-        epoch, start, examples, _ = self._epochs.locate(step)
-        return self._order.indices(epoch, start, start + examples)
+        epoch, start, examples, _ = self._select(step)
+        return self._indices(epoch, start, start + examples)
 
-    def _request(self, step: int, offset: int, indices: Indices) -> LoadRequest:
-        batching = self._batching
-        return rng.derive(batching.seed, batching.purpose, *batching.place(step, offset)), indices
+    def steps(self, first: int, last: int | None, position: Any = None) -> Steps:
+        """Without a `last`, training's go on for ever, and others end with their epoch."""
+        for step in count(first) if last is None else range(first, last):
+            epoch, start, examples, ends_epoch = self._select(step)
+            batches, passes = self._divide(step, examples)
+            load = partial(self._load, step, epoch, start, passes)
+            requests = partial(self._requests, step, epoch, start, passes)
+            yield StepData(examples, batches, epoch, start, ends_epoch, load, requests)
+            if ends_epoch and not self._batching.training:
+                return
 
-    def _requests(self, steps: range) -> Iterator[LoadRequest]:
-        for step in steps:
-            indices = self.indices(step)
-            for offset, size, _ in self._passes(len(indices)):
-                yield self._request(step, offset, indices[offset : offset + size])
+    def _divide(self, step: int, examples: int) -> tuple[int, Passes]:
+        """The number of batches of the step that was selected last, and this rank's passes."""
+        return self._evenly(self._batching.batch_counts.size(step), examples)
 
-    def steps(
-        self, first: int, last: int | None, position: Any = None
-    ) -> Generator[StepData, None, None]:
-        steps = range(first, self.steps_per_epoch if last is None else last)
-        with ExitStack() as stack:
-            load = self._loader(steps, stack)
-            for step in steps:
-                epoch, start, examples, ends_epoch = self._epochs.locate(step)
-                yield StepData(
-                    examples, epoch, ends_epoch, partial(load, step, epoch, start, examples)
-                )
+    def _divide_evenly(self, full_step: int, examples: int) -> tuple[int, Passes]:
+        batching = replace(self._batching, batches=full_step)
+        batches = batching.cut(examples)
+        return len(batches), batching.passes(batches)
+
+    def _requests(self, step: int, epoch: int, start: int, passes: Passes) -> list[LoadRequest]:
+        batching, requests = self._batching, []
+        for offset, size, real in passes:
+            seed = rng.derive(batching.seed, batching.purpose, *batching.place(step, start, offset))
+            place = start + offset
+            indices = self._indices(epoch, place, place + size)
+            requests.append(LoadRequest(offset, size if real else 0, seed, indices, epoch, place))
+        return requests
+
+    def _load(self, step: int, epoch: int, start: int, passes: Passes) -> list[Microbatch]:
+        if self._gatherer is None:
+            return self.fetcher.load(self._requests(step, epoch, start, passes))
+        microbatches = []
+        for offset, size, real in passes:
+            batch = self._gatherer.gather(
+                self._indices(epoch, start + offset, start + offset + size)
+            )
+            microbatches.append(Microbatch(batch, offset, size if real else 0))
+        return microbatches
 
     def dummy(self, size: int) -> Any:
         """A batch for a pass that counts for nothing: this rank's first examples, if it has any."""
         start = self._batching.world.rank * self._batching.batch_size
-        start = start if start + size <= self._length else 0
-        indices = self._order.indices(0, start, start + size)
-        if self._gatherer is not None:
-            return self._gatherer.gather(indices)
-        return Fetcher(self._data, self._batching.source)[self._request(0, start, indices)]
-
-    def _loader(self, steps: range, stack: ExitStack) -> Callable[..., list[Microbatch]]:
-        batching = self._batching
-        fetcher = Fetcher(self._data, batching.source)
-        gatherer, ready = self._gatherer, None
-        if gatherer is None and batching.workers:
-            requests, pin = partial(self._requests, steps), batching.device.type == "cuda"
-            pool = worker_batches(fetcher, requests, batching.workers, pin=pin)
-            ready = stack.enter_context(pool)
-
-        def load(step: int, epoch: int, start: int, examples: int) -> list[Microbatch]:
-            microbatches = []
-            for offset, size, real in self._passes(examples):
-                if ready is not None:
-                    batch = next(ready)
-                else:
-                    indices = self._order.indices(epoch, start + offset, start + offset + size)
-                    if gatherer is not None:
-                        batch = gatherer.gather(indices)
-                    else:
-                        batch = fetcher[self._request(step, offset, indices)]
-                microbatches.append(Microbatch(batch, offset, size if real else 0))
-            return microbatches
-
-        return load
+        start = start if len(self._indices(0, start, start + size)) == size else 0
+        return self._load(0, 0, 0, [(start, size, False)])[0].batch

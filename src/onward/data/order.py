@@ -64,7 +64,6 @@ class Order:
         return self._read(epoch, share) if share else np.empty(0, dtype=np.int64)
 
     def _read(self, epoch: int, given: Any) -> Indices:
-        size = len(self._data.dataset)
         if isinstance(given, torch.Tensor):
             given = given.cpu().numpy()
         indices = np.array(given if isinstance(given, np.ndarray) else list(given))
@@ -73,9 +72,5 @@ class Order:
                 "order must give a flat, non-empty sequence of integer indices, but for epoch "
                 f"{epoch} it gave {indices.dtype} of shape {indices.shape}."
             )
-        if indices.min() < 0 or indices.max() >= size:
-            raise InputError(
-                f"order gave indices from {indices.min()} to {indices.max()} for epoch {epoch}, "
-                f"but the dataset has {size} examples."
-            )
+        samplers.check_range(indices, len(self._data.dataset), "order", epoch)
         return indices.astype(np.int64, copy=False)

@@ -1,7 +1,6 @@
 """Data that was divided between the ranks before Onward divides it, as a plain loop needs it."""
 
 import copy
-import random
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
+from onward.data.sampler_memory import GENERATORS
 from onward.data.shuffle import Indices
 from onward.distributed import World
 from onward.errors import InputError, warn
 from onward.torchutil.tree import digest
 
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _WHOLE = (
     "Onward divides each step between the ranks itself, so give every rank the whole dataset in "
     "the same order. A DistributedSampler can be passed as it is: order=sampler."
@@ -48,9 +47,17 @@ def _on_rank(sampler: Any, rank: int) -> Any:
     twin = copy.copy(sampler)
     twin.rank = rank
     for name, value in vars(sampler).items():
-        if isinstance(value, _GENERATORS):  # That rank draws from a generator of its own.
+        if isinstance(value, GENERATORS):  # That rank draws from a generator of its own.
             setattr(twin, name, copy.deepcopy(value))
     return twin
+
+
+def check_range(indices: Indices, size: int, giver: str, epoch: int) -> None:
+    if indices.min() < 0 or indices.max() >= size:
+        raise InputError(
+            f"{giver} gave indices from {indices.min()} to {indices.max()} for epoch {epoch}, "
+            f"but the dataset has {size} examples."
+        )
 
 
 def check_ranks_agree(dataset: Any, order: Indices | None, world: World, *, refuse: bool) -> None:

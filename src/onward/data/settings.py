@@ -105,6 +105,7 @@ def _look(value: Any) -> str | int:
 def _walk(data: Data) -> Iterator[tuple[str, _Place]]:
     """The nearest first."""
     pending = deque([("dataset", data.dataset), ("collate_fn", data.collate_fn)])
+    pending.append(("transform", data.transform))
     seen = set()
     while pending:
         path, holder = pending.popleft()

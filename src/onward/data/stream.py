@@ -3,47 +3,63 @@
 A stream is read one step ahead, since only that shows whether a step is its epoch's last.
 """
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import count, cycle, islice
-from typing import Any
-
-from torch.utils.data import default_collate
+from typing import Any, NamedTuple
 
 from onward.data import failures, stretches
-from onward.data.batching import Batching, Microbatch, StepData
+from onward.data.batching import Batching, LoadRequest, Microbatch, StepData, Steps
+from onward.data.fetch import StreamFetcher
 from onward.data.spec import Data
-from onward.data.stream_place import History, Position, StreamState, history_of
+from onward.data.stream_place import History, Position, history_of
+from onward.data.stream_reader import StreamReader
+from onward.data.stream_shares import StreamShares
+from onward.data.stretches import Stretches
+from onward.data.workers import BATCHES_AHEAD
 from onward.errors import CheckpointError, InputError, warn
 from onward.torchutil import rng
-from onward.torchutil.tree import digest, is_opaque
+
+
+class _Read(NamedTuple):
+    """A step, as one rank has read it."""
+
+    items: list[Any]
+    examples: int
+    """Over all ranks."""
+    passes: int
+    """The most of any rank."""
 
 
 class StreamFeed:
     steps_per_epoch = None
-    extra_steps = 0
     gives_host_tensors = False
 
     def __init__(self, data: Data, batching: Batching) -> None:
         self._data, self._stream, self._batching = data, data.dataset, batching
-        self._world = batching.world
-        self._per_rank = data.per_rank if self._world.size > 1 else False
-        self._state = StreamState(self._stream, training=batching.training)
-        self._history = history_of(data) if batching.training else History()
-        self._one_shot = (
-            batching.training and isinstance(self._stream, Iterator) and not self._state.complete
+        self.fetcher, self._shares = (
+            StreamFetcher(data, batching),
+            StreamShares(data, batching.world),
         )
-        self.can_go_back = self._state.exists and not isinstance(self._stream, Iterator)
+        self.workers = 0 if data.transform is None else batching.workers
+        self._reader = StreamReader(
+            data, training=batching.training, note_failure=self._note_failure
+        )
+        self._history = history_of(data) if batching.training else History()
+        self._history.make_room(BATCHES_AHEAD * self.workers)
+        state, is_iterator = self._reader.state, isinstance(self._stream, Iterator)
+        self._one_shot = batching.training and is_iterator and not state.complete
+        self.can_go_back = state.exists and not is_iterator
         """Whether examples that are read and not used can be had again."""
-        self._iterator: Iterator[Any] | None = None
-        self._restored = self._has_read = False
+        self._restored = False
         self._read_before: dict[tuple[int, int], list[Any]] = {}
         self._upcoming: Iterator[StepData] | None = None
         self._spare: list[Any] = []
-        if batching.training and batching.workers:
+        if batching.training and batching.workers and not self.workers:
             warn(
                 "A stream is read in the main process, whatever num_workers is: with workers its "
-                "order would depend on their number, and it couldn't resume exactly."
+                "order would depend on their number, and it couldn't resume exactly. To give them "
+                "the work on each example, pass it as Data(stream, transform=...)."
             )
         if self._one_shot:
             warn(
@@ -52,27 +68,42 @@ class StreamFeed:
             )
 
     def identity(self) -> dict[str, Any]:
-        return {"order": "stream", "drop_last": self._data.drop_last}
+        size = self._data.shuffle_buffer
+        shuffled = {"shuffle_buffer": size} if size else {}
+        return {"order": "stream", "drop_last": self._data.drop_last, **shuffled}
+
+    def steps_for(self, epochs: int) -> None:
+        return None
+
+    def figures(self, step: int) -> dict[str, float]:
+        return {}
 
     def origin_of_fork(self, parent: Mapping[str, Any], step: int, position: Any) -> Any:
         """For going on at `step` of a run that had the identity `parent`, at its `position`."""
-        goes_on = position and self.has_the_examples_of(parent, step)
-        return stretches.after_fork(parent, position, self._batching) if goes_on else None
+        if not (position and self.has_the_examples_of(parent, step)):
+            return None
+        if position["index"] and parent.get("shuffle_buffer") != self._data.shuffle_buffer:
+            raise CheckpointError(
+                f"The parent's shuffle_buffer was {parent.get('shuffle_buffer')}, and within an "
+                "epoch a fork can't change that without losing or repeating examples. Keep it, or "
+                f"begin the stream anew with Data(stream, first_step={step})."
+            )
+        return stretches.after_fork(parent, step, position)
 
     def has_the_examples_of(self, parent: Mapping[str, Any], step: int) -> bool:
         """A stream that begins with the fork's first step is another one."""
         return bool(parent["order"] == "stream" and self._data.first_step != step)
 
-    def _read_before_step(self, epoch: int, index: int) -> int:
-        """How many examples of the epoch this rank has read by then."""
-        parts = stretches.up_to(self._batching, epoch, index)
-        return sum(steps * self._wanted(batching) for steps, batching in parts)
+    def _given_before(self, epoch: Stretches, index: int) -> int:
+        """How many examples of the epoch this rank has had by then."""
+        return sum(steps * self._shares.wanted(batching) for steps, batching in epoch.up_to(index))
 
     def places(self, step: int, position: Position | None, examples: int) -> Sequence[int] | None:
         """A stream's examples go by their places in the epoch, if all ranks read the same."""
-        if self._per_rank:
+        if self._shares.per_rank:
             return None
-        first = self._read_before_step(position["epoch"], position["index"]) if position else 0
+        number, index = (position["epoch"], position["index"]) if position else (0, 0)
+        first = self._given_before(Stretches(self._batching, number, step - index), index)
         return range(first, first + examples)
 
     def indices(self, step: int) -> None:
@@ -87,7 +118,7 @@ class StreamFeed:
             self._upcoming = self._steps_from(step, position)
             return position
         rewinds = history.first is not None and history.first[0] <= step
-        if history.reads or (history.recent and self._state.exists and not rewinds):
+        if history.reads or (history.recent and self._reader.state.exists and not rewinds):
             raise InputError(
                 f"This fit begins at step {step}, but an earlier one has read the stream to "
                 "another place, from which it can't get there. Build the stream again."
@@ -108,214 +139,152 @@ class StreamFeed:
             position = passed.position
         return position
 
-    def _position(self, epoch: int, index: int) -> Position:
-        return {
-            "epoch": epoch,
-            "index": index,
-            **self._state.save(between_epochs=epoch > 0 and index == 0),
-            "exhausted": self._iterator is None,
-            "ranks": self._world.size if self._per_rank else None,
-        }
+    def _position(self, epoch: int, index: int, *, saving: bool = False) -> Position:
+        place = self._reader.position(epoch, index, saving=saving)
+        return {"epoch": epoch, "index": index, **place, "ranks": self._shares.ranks}
 
-    def steps(
-        self, first: int, last: int | None, position: Any = None
-    ) -> Generator[StepData, None, None]:
+    def check_position(self, position: Position | None) -> None:
+        if position is not None:  # Otherwise a fork begins this stream.
+            self._shares.check_ranks(position["ranks"])
+
+    def steps(self, first: int, last: int | None, position: Any = None) -> Steps:
         upcoming, self._upcoming = self._upcoming, None
         if position or upcoming is None:
             upcoming = self._steps_from(first, position)
-        yield from islice(upcoming, None if last is None else max(last - first, 0))
+        try:
+            yield from islice(upcoming, None if last is None else max(last - first, 0))
+        finally:
+            self._reader.close()
 
     def _steps_from(self, first: int, position: Position | None) -> Iterator[StepData]:
-        epoch, index = self._seek(position) if position else (0, 0)
-        items: list[Any] = []
-        examples = passes = 0
+        number, index = (position["epoch"], position["index"]) if position else (0, 0)
+        epoch, read = Stretches(self._batching, number, first - index), _Read([], 0, 0)
+        if position:
+            self._seek(epoch, position)
         for step in count(first):
-            if not examples:
-                items, examples, passes = self._read_together(epoch, index)
-            if not examples:
+            if not read.examples:
+                read = self._read_together(epoch, index)
+            if not read.examples:
                 raise InputError(
-                    f"The stream gave no step's worth of examples in epoch {epoch}. It must not be "
-                    "empty, and its __iter__ must start again from the beginning for each epoch."
+                    f"The stream gave no step's worth of examples in epoch {number}. It must not "
+                    "be empty, and its __iter__ must start again from the beginning for each epoch."
                 )
-            load = partial(self._collate, step, items, passes, epoch, index)
-            step_data = StepData(examples, epoch, False, load, self._position(epoch, index + 1))
+            data = self._step_data(step, epoch, index, read)
             index += 1
-            items, examples, passes = self._read_together(epoch, index)
-            if not examples:
-                epoch, index = epoch + 1, 0
-                step_data.ends_epoch, step_data.position = True, self._position(epoch, 0)
-            self._history.recent.append((step + 1, step_data.position))
-            yield step_data
-            if step_data.ends_epoch and not self._batching.training:
+            data.position = self._position(
+                number, index, saving=self._batching.saves_after(step + 1)
+            )
+            read = self._read_together(epoch, index)
+            if not read.examples:
+                number, index = number + 1, 0
+                epoch = Stretches(self._batching, number, step + 1)
+                data.ends_epoch, data.position = True, self._position(number, 0)
+            self._history.recent.append((step + 1, data.position))
+            yield data
+            if data.ends_epoch and not self._batching.training:
                 return
 
-    def check_position(self, position: Position | None) -> None:
-        if position is None:  # A fork begins this stream.
-            return
-        ranks = position["ranks"]
-        if ranks not in (None, self._world.size) or (self._per_rank and ranks is None):
-            raise CheckpointError(
-                f"Each rank reads a stream of its own, so this run resumes on {ranks or 1} ranks, "
-                f"not on {self._world.size}. Or fork it, with fork_from and "
-                "Data(stream, first_step=...), to begin the streams anew."
-            )
-
-    def _seek(self, position: Position) -> tuple[int, int]:
-        epoch, index = position["epoch"], position["index"]
-        if epoch or index:  # Before the first step, the ranks haven't compared their streams.
-            self._per_rank = position["ranks"] is not None
+    def _seek(self, epoch: Stretches, position: Position) -> None:
+        number, index, reader = position["epoch"], position["index"], self._reader
+        if number or index:  # Before the first step, the ranks haven't compared their streams.
+            self._shares.per_rank = position["ranks"] is not None
         reads = dict(self._history.reads)
-        if (epoch, index) in reads:
-            self._read_before, self._iterator = reads, self._stream
-        elif self._state.load(position):
-            self._restored = True
-            if index and not position["exhausted"]:
-                self._open(epoch)
-                self._restored = False
-            elif index:
-                self._state.end_pass()
-        else:
+        if (number, index) in reads:
+            given = self._given_before(epoch, max(reads)[1] + 1)
+            reader.go_on(self._stream, number, given, self._history.buffer)
+            self._read_before = reads
+            return
+        if (restored := reader.load(position)) is None:
             warn(
                 f"The stream can't restore its place, so it is replayed: {index} steps of epoch "
-                f"{epoch}. That is exact if it yields the same examples each time. "
-                "With state_dict and load_state_dict (and no shuffle buffer) it needs no replay."
+                f"{number}. That is exact if it yields the same examples each time. With "
+                "state_dict and load_state_dict it needs no replay, as long as it leaves its "
+                "shuffling to Data(stream, shuffle_buffer=...)."
             )
             self._restored = position.get("epoch_state") is not None
-            for earlier in range(index):
-                self._read(epoch, earlier)
-        return epoch, index
+        else:
+            self._restored = restored == 0
+            if restored and not position["exhausted"]:
+                self._open(epoch, self._given_before(epoch, restored))
+            reader.note_loaded(position, restored)
+        for earlier in range(restored or 0, index):
+            self._read(epoch, earlier)
+            reader.position(number, earlier + 1)
 
-    def _open(self, epoch: int) -> None:
-        # Alike on all ranks, so that equal streams look equal.
-        _seed(stretches.batching_at(self._batching, epoch, 0), epoch, 0, 0)
-        if self._batching.training and hasattr(self._stream, "set_epoch"):
-            self._stream.set_epoch(epoch)
-        self._iterator = iter(self._stream)
+    def _open(self, epoch: Stretches, given: int = 0) -> None:
+        _seed(epoch.at(0), epoch.epoch, 0, 0)  # Alike on all ranks, so equal streams look equal.
+        self._reader.open(epoch.epoch, epoch.at(0).seed, given)
+        if self._one_shot:
+            self._history.buffer = self._reader.buffer
 
-    def _take(self, wanted: int, epoch: int, place: int) -> list[Any]:
-        """The next examples, of which the first is the epoch's number `place`."""
-        items: list[Any] = []
-        if self._iterator is None:
-            return items
-        try:
-            items.extend(islice(self._iterator, wanted))
-        except Exception as error:
-            failures.note_example(error, str(place + len(items)), self._source(epoch))
-            raise
-        if not self._has_read:
-            self._has_read = True
-            self._state.look_for_shuffle_buffer(self._iterator)
-        if len(items) < wanted:
-            self._iterator = None
-            self._state.end_pass()
-        return items
-
-    def _source(self, epoch: int) -> str:
-        own = f" of rank {self._world.rank}" if self._per_rank else ""
-        return f"{self._batching.source} (the stream{own} in epoch {epoch}, counted from 0)"
-
-    def _wanted(self, batching: Batching) -> int:
-        """How many examples this rank reads for a step."""
-        if not self._per_rank:
-            return batching.step_size
-        return sum(size for _, size in batching.spans(batching.step_size, self._world.rank))
-
-    def _read(self, epoch: int, index: int) -> list[Any]:
+    def _read(self, epoch: Stretches, index: int) -> list[Any]:
         """The examples that this rank reads for a step."""
-        if self._read_before and (epoch, index) in self._read_before:
-            return self._read_before.pop((epoch, index))
-        batching, world = stretches.batching_at(self._batching, epoch, index), self._world
-        items = []
+        if self._read_before and (epoch.epoch, index) in self._read_before:
+            return self._read_before.pop((epoch.epoch, index))
+        batching, items = epoch.at(index), []
         if index == 0:
             self._open(epoch)
-            items = self._take(1, epoch, 0)
+            items = self._reader.take(1)
             if not items and self._restored:
                 self._open(epoch)  # It was restored to the end of the epoch before.
-                items = self._take(1, epoch, 0)
+                items = self._reader.take(1)
             self._restored = False
-            if self._per_rank is None:
-                self._per_rank = self._ranks_differ(items)
-        _seed(batching, epoch, index + 1, world.rank if self._per_rank else 0)
-        if self._per_rank and (
-            self._data.drop_last or not batching.spans(batching.step_size, world.size - 1)
-        ):
-            raise InputError(
-                "When each rank has a stream of its own, drop_last must be off and "
-                f"batch_size at least the number of ranks, {world.size}."
-            )
-        wanted, before = self._wanted(batching), self._read_before_step(epoch, index)
-        items += self._take(wanted - len(items), epoch, before + len(items))
+            self._shares.compare(items)
+        _seed(batching, epoch.epoch, index + 1, self._shares.rank or 0)
+        wanted = self._shares.wanted(batching)
+        items += self._reader.take(wanted - len(items))
         if self._data.drop_last:
             unit = wanted if batching.training else batching.batch_size
             del items[len(items) - len(items) % unit :]
         if self._one_shot:
-            self._history.reads.append(((epoch, index), items))
+            self._history.reads.append(((epoch.epoch, index), items))
         return items
 
-    def _ranks_differ(self, first: list[Any]) -> bool:
-        differ = len(set(self._world.gather(digest(first)))) > 1
-        if not differ and is_opaque(first):
-            raise InputError(
-                "The ranks can't compare this stream's examples. Pass Data(stream, per_rank=True) "
-                "if each rank has its own part of the data, and False if all have the whole."
-            )
-        return differ
+    def _note_failure(self, error: Exception, epoch: int, place: int) -> None:
+        failures.note_example(error, str(place), self.fetcher.source(epoch, self._shares.rank))
 
-    def _read_together(self, epoch: int, index: int) -> tuple[list[Any], int, int]:
-        """This rank's examples, the step's number of examples, and the most passes of any rank."""
+    def _read_together(self, epoch: Stretches, index: int) -> _Read:
         items = self._read(epoch, index)
-        shares = self._share(items)
-        counts = self._world.gather(
-            (len(items), sum(len(share) for _, share in shares), len(shares))
-        )
-        read, taken, passes = zip(*counts, strict=True)
-        if not self._per_rank and len(set(read)) > 1:
-            warn(
-                "The ranks' streams begin alike but differ in length, so some examples are left "
-                "out. If each rank has a stream of its own, pass Data(stream, per_rank=True)."
-            )
-        return items, sum(taken), max(passes)
+        return _Read(items, *self._shares.count(items, epoch.at(index)))
 
-    def _share(self, items: list[Any]) -> list[tuple[int, list[Any]]]:
-        batching, rank = self._batching, self._world.rank
-        if not self._per_rank:
-            return [(at, items[at : at + size]) for at, size in batching.spans(len(items), rank)]
-        rest = iter(items)
-        shares = [
-            (at, [*islice(rest, size)]) for at, size in batching.spans(batching.step_size, rank)
-        ]
-        return [(offset, share) for offset, share in shares if share]
+    def _step_data(self, step: int, epoch: Stretches, index: int, read: _Read) -> StepData:
+        batching = epoch.at(index)
+        start = sum(steps * earlier.step_size for steps, earlier in epoch.up_to(index))
+        requests = partial(self._requests, step, epoch, index, start, read)
+        batches, load = len(batching.cut(read.examples)), partial(self._load, requests)
+        return StepData(read.examples, batches, epoch.epoch, start, False, load, requests)
 
-    def _collate(
-        self, step: int, items: list[Any], passes: int, epoch: int, index: int
-    ) -> list[Microbatch]:
-        batching, collate = self._batching, self._data.collate_fn or default_collate
-        shares = [(offset, share, len(share)) for offset, share in self._share(items)]
+    def _load(self, requests: partial[list[LoadRequest | None]]) -> list[Microbatch]:
+        return self.fetcher.load(requests())
+
+    def _requests(
+        self, step: int, epoch: Stretches, index: int, start: int, read: _Read
+    ) -> list[LoadRequest | None]:
+        batching, items, rank = epoch.at(index), read.items, self._shares.rank
+        shares = [(at, share, len(share)) for at, share in self._shares.of(items, batching)]
         if batching.lockstep:
             self._spare = items[: batching.batch_size] or self._spare
             if not self._spare:
                 raise InputError("With a sharded model, every rank's stream needs an example.")
-            shares += [(0, self._spare, 0)] * (passes - len(shares))
+            shares += [(0, self._spare, 0)] * (read.passes - len(shares))
         elif not (batching.training or self._spare):
             self._spare = shares[0][1] if shares else items
-        microbatches: list[Microbatch] = []
+        requests: list[LoadRequest | None] = []
+        own_place = self._given_before(epoch, index)
         for offset, share, size in shares:
-            rng.seed_all(rng.derive(batching.seed, batching.purpose, *batching.place(step, offset)))
-            try:
-                microbatches.append(Microbatch(collate(share), offset, size))
-            except Exception as error:
-                within = sum(done.size for done in microbatches) if self._per_rank else offset
-                first = self._read_before_step(epoch, index) + within
-                names = [str(first + at) for at in range(len(share))]
-                failures.note_batch(error, collate, share, names, self._source(epoch))
-                raise
-        return microbatches
+            seed = rng.derive(batching.seed, batching.purpose, *batching.place(step, start, offset))
+            place = start + offset if rank is None else own_place
+            requests.append(LoadRequest(offset, size, seed, share, epoch.epoch, place, rank))
+            own_place += size
+        # Workers read ahead by a number of requests, and the ranks must read in step.
+        return requests + [None] * (read.passes - len(requests))
 
     def dummy(self, size: int) -> Any:
         """A batch for a pass that counts for nothing: this rank's first examples, if it has any."""
         if not self._spare:
             raise InputError("When the loss communicates, every rank's stream needs an example.")
-        return (self._data.collate_fn or default_collate)([*islice(cycle(self._spare), size)])
+        examples = [*islice(cycle(self._spare), size)]
+        return self.fetcher.fetch(LoadRequest(0, 0, self._batching.seed, examples, 0, 0))
 
 
 def _seed(batching: Batching, epoch: int, index: int, rank: int) -> None:

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from onward.data import hugging_face
+from onward.data.kinds import has_state
+from onward.data.shuffle_buffer import ShuffleBuffer
 from onward.data.spec import Data
 from onward.errors import warn
 
@@ -22,9 +24,7 @@ class StreamState:
 
     def __init__(self, stream: Any, *, training: bool) -> None:
         self._stream = stream
-        self.exists = training and all(
-            hasattr(stream, name) for name in ("state_dict", "load_state_dict")
-        )
+        self.exists = training and has_state(stream)
         self.complete = self.exists
         """Whether it restores any place. Otherwise it serves for the start of an epoch only."""
         self._of_epoch: Any = None
@@ -83,6 +83,13 @@ class History:
         self.recent: deque[tuple[int, Position]] = deque(maxlen=_STEPS_KEPT)
         self.reads: deque[tuple[tuple[int, int], list[Any]]] = deque(maxlen=_STEPS_KEPT + 1)
         """The last steps' examples by epoch and index, for an iterator, which can't go back."""
+        self.buffer: ShuffleBuffer | None = None
+        """What has been read from an iterator, and hasn't had its turn."""
+
+    def make_room(self, steps_ahead: int) -> None:
+        """For a feed whose workers read that much further ahead."""
+        if (self.recent.maxlen or 0) < (steps := _STEPS_KEPT + steps_ahead):
+            self.recent, self.reads = deque(self.recent, steps), deque(self.reads, steps + 1)
 
     def clear(self) -> None:
         self.first = None

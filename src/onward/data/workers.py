@@ -7,29 +7,28 @@ import signal
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import count
+from itertools import chain, count, islice
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader
 
-from onward.data.fetch import Fetcher, LoadRequest
+from onward.data.transfer import reduce_from_worker
 from onward.distributed.processes import SIGNALS, die_with_parent
 from onward.torchutil.private import end_workers
-from onward.torchutil.tree import raw_bytes
 
-# Below this size a tensor crosses faster through the pipe than through shared memory.
-_INLINE_BYTES = 128 * 1024
+BATCHES_AHEAD = 4
+"""For each worker."""
 _PATIENCE_SECONDS = (2, 4, 8, 16, None)
 
 
 @contextmanager
-def worker_batches(
-    fetcher: Fetcher, requests: Callable[[], Iterable[LoadRequest]], workers: int, *, pin: bool
+def worker_results(
+    work: Callable[[bytes], Any], messages: Iterator[bytes], workers: int, *, pin: bool
 ) -> Iterator[Iterator[Any]]:
-    """The batch of each request, in order, loaded ahead of time."""
+    """`work(message)` for each message, in order, done ahead of time."""
+    first = [*islice(messages, BATCHES_AHEAD * workers)]  # Each try at starting sends these.
     # A fork copies any lock that another thread, such as gloo's, holds at that instant, and the
     # child may then wait for it forever. So workers that don't report for work are replaced.
     for patience in _PATIENCE_SECONDS:
@@ -37,7 +36,7 @@ def worker_batches(
             multiprocessing.Semaphore(0) if multiprocessing.get_start_method() == "fork" else None
         )
         others = {*multiprocessing.active_children()}
-        batches = [_start_workers(fetcher, requests(), workers, pin, ready)]
+        batches = [_start_workers(_Work(work), chain(first, messages), workers, pin, ready)]
         started = {*multiprocessing.active_children()} - others
         try:
             if ready is None or all(ready.acquire(timeout=patience) for _ in range(workers)):
@@ -48,18 +47,28 @@ def worker_batches(
             end_workers(batches, started)
 
 
+class _Work:
+    """To a DataLoader it is a dataset."""
+
+    def __init__(self, work: Callable[[bytes], Any]) -> None:
+        self._work = work
+
+    def __getitem__(self, message: bytes) -> Any:
+        return self._work(message)
+
+
 def _start_workers(
-    fetcher: Fetcher, requests: Iterable[LoadRequest], workers: int, pin: bool, ready: Any
+    work: _Work, messages: Iterable[bytes], workers: int, pin: bool, ready: Any
 ) -> Any:
     # The job may be killed before a worker can ask who its parent is.
     parent = None if multiprocessing.get_start_method() == "forkserver" else os.getpid()
     loader: DataLoader[Any] = DataLoader(
-        fetcher,  # type: ignore[arg-type]
+        work,  # type: ignore[arg-type]
         batch_size=None,
-        sampler=requests,
+        sampler=messages,
         collate_fn=_unchanged,
         num_workers=workers,
-        prefetch_factor=4,
+        prefetch_factor=BATCHES_AHEAD,
         pin_memory=pin,
         worker_init_fn=partial(_prepare_worker, parent, ready),
         # Without its own, it would draw from the global one.
@@ -87,19 +96,6 @@ def _prepare_worker(parent: int | None, ready: Any, _: int) -> None:
     if os.name == "posix":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
     die_with_parent(parent or os.getppid())
-    ForkingPickler.register(torch.Tensor, _reduce)
+    ForkingPickler.register(torch.Tensor, reduce_from_worker)
     if ready is not None:
         ready.release()
-
-
-def _reduce(tensor: torch.Tensor) -> Any:
-    plain = tensor.layout == torch.strided and tensor.is_cpu and not tensor.is_nested
-    plain = plain and tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_quantized)
-    if plain and 0 < tensor.nbytes <= _INLINE_BYTES:
-        return _rebuild, (bytearray(raw_bytes(tensor)), tensor.dtype, tuple(tensor.shape))
-    return reduce_tensor(tensor)
-
-
-def _rebuild(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    # The clone is aligned like any other tensor; BLAS may round differently otherwise.
-    return torch.frombuffer(data, dtype=dtype).view(shape).clone()

@@ -6,6 +6,8 @@ import torch
 
 from onward.callbacks.run import Run
 from onward.checkpoint.reader import Checkpoint
+from onward.conf import TrainingConf
+from onward.data.spec import Data
 from onward.errors import some, warn, warn_of_change
 from onward.fit.console import Console
 from onward.fit.run_log import RunLog
@@ -17,7 +19,9 @@ from onward.torchutil.modules import trained_in_eval_mode
 _BYTES_WORTH_SAVING = 20 * 10**6
 
 
-def announce_start(console: Console, run: Run, progress: Progress, resumed: Path | None) -> None:
+def announce_start(
+    console: Console, run: Run, progress: Progress, data: Data, resumed: Path | None
+) -> None:
     say = console.say
     if progress.is_idle:
         more = {
@@ -30,10 +34,9 @@ def announce_start(console: Console, run: Run, progress: Progress, resumed: Path
     size = sum(parameter.numel() for parameter in model.parameters())
     where = f"{run.world_size} ranks ({run.device.type})" if run.world_size > 1 else run.device
     length = f"{run.max_steps} steps" if run.max_steps else f"{run.conf.max_epochs} epochs"
-    examples = run.conf.batch_size * run.conf.grad_agg_freq
     say(
         f"Training {type(model).__name__} ({size:,} parameters) on {where}: "
-        f"{length}, {examples} examples a step."
+        f"{length}, {_step_sizes(run.conf, data)}."
     )
     if run.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled():
         say("Some GPU kernels vary from run to run. For equal bits, turn on `deterministic`.")
@@ -45,6 +48,15 @@ def announce_start(console: Console, run: Run, progress: Progress, resumed: Path
         say(f"Resuming at step {run.step} from {resumed}.")
     elif run.run_dir is not None:
         say(f"Starting a new run in {run.run_dir}.")
+
+
+def _step_sizes(conf: TrainingConf, data: Data) -> str:
+    each, unit = (
+        (conf.batch_size, "examples") if data.batches is None else (1, "of the sampler's batches")
+    )
+    (_, first), *later = ({0: conf.grad_agg_freq} | conf.grad_agg_schedule).items()
+    changes = some((f"{each * batches} after step {step}" for step, batches in later), 3)
+    return f"{each * first} {unit} a step" + (f", then {changes}" if later else "")
 
 
 def _suggest_saving_frozen_once(console: Console, run: Run) -> None:

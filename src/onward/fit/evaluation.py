@@ -77,19 +77,21 @@ class Evaluator:
         it. Ranks take whole batches in turn, so the results don't depend on their number."""
         state, base = self._state, self._batching
         size = data.batch_size or base.batch_size
-        batching = replace(base, batch_size=size, batches=base.world.size, training=False)
+        batching = replace(
+            base, batch_size=size, batches=base.world.size, schedule={}, training=False
+        )
         feed = open_feed(data, batching)
         steps = steps_on(batching.device, feed)
 
         def rounds() -> Iterator[_Round]:
-            for index, step_data in enumerate(steps):
+            for step_data in steps:
                 if cancelled():
                     raise Cancelled
                 if (microbatch := next(iter(step_data.load()), None)) is not None:
-                    _, microbatch.offset = batching.place(index, microbatch.offset)
+                    microbatch.offset += step_data.start
                     seed = rng.derive(base.seed, rng.Purpose.VALIDATION_FORWARD, microbatch.offset)
                     rng.seed_all(seed, base.device)
-                short = step_data.examples <= batching.step_size - size
+                short = step_data.batches < batching.batches
                 yield _Round(microbatch, short, batching, feed)
 
         with ExitStack() as stack:

@@ -9,12 +9,15 @@ import torch
 
 from onward.callbacks.run import Run
 from onward.data.batching import Batching
+from onward.data.differences import DESCRIBED_BY_PART
 from onward.data.feed import Feed
 from onward.errors import some, warn
 
 _WORDING = {
     "seed": "the seed",
     "step_size": "the step size (batch_size × grad_agg_freq)",
+    "later_step_sizes": "the step size after given steps (grad_agg_schedule)",
+    "first_epoch_batches": "the number of batches in the first epoch",
     "dataset_length": "the dataset's length",
     "epoch_length": "the number of examples in an epoch",
     "order": "the order",
@@ -23,13 +26,22 @@ _WORDING = {
     "device": "the device",
     "hardware": "the processor",
 }
-_VALUE_WORDING = {"sequential": "not shuffled", "stream": "a stream's"}
+_VALUE_WORDING = {
+    "sequential": "not shuffled",
+    "stream": "a stream's",
+    "mixture": "a mixture's",
+    "batches": "a batch sampler's",
+}
+OPTIONAL = ("later_step_sizes", "shuffle_buffer")
+"""An identity has these only where they apply."""
 
 
 def identity_of(batching: Batching, feed: Feed) -> dict[str, Any]:
     """What decides each step's examples and random numbers. A resume refuses a change."""
     identity = {"seed": batching.seed, "step_size": batching.step_size, **feed.identity()}
-    return identity | ({"origin": batching.origin} if batching.origin else {})
+    later = [[step, batching.step_sizes.size(step)] for step in batching.schedule]
+    only_some_have = {"later_step_sizes": later, "origin": batching.origin}
+    return identity | {key: value for key, value in only_some_have.items() if value}
 
 
 def setting_of(run: Run) -> dict[str, Any]:
@@ -77,12 +89,19 @@ def _hardware(device: torch.device) -> str:
 def changes_between(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A key that only one side has is a change too, so that none can pass unseen. A new key needs
     its value for older runs in checkpoint/migrations.py."""
-
-    def shown(facts: Mapping[str, Any], key: str) -> Any:
-        return _VALUE_WORDING.get(value := facts.get(key, "unknown"), value)
-
     return [
-        f"{_WORDING.get(key, key)} was {shown(saved, key)} and is now {shown(now, key)}"
+        change
         for key in {**now, **saved}
         if key not in saved or key not in now or saved[key] != now[key]
+        for change in _describe(key, saved, now)
     ]
+
+
+def _describe(key: str, saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    if key in DESCRIBED_BY_PART:
+        return DESCRIBED_BY_PART[key](saved.get(key, {}), now.get(key, {}))
+    absent = "not set" if key in OPTIONAL else "unknown"
+    before, after = (
+        _VALUE_WORDING.get(str(v), v) for v in (saved.get(key, absent), now.get(key, absent))
+    )
+    return [f"{_WORDING.get(key, key)} was {before} and is now {after}"]

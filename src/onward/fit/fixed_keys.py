@@ -1,5 +1,7 @@
 """The keys of the config that are read once, when a fit starts."""
 
+from copy import copy
+
 from onward.conf import TrainingConf
 from onward.errors import InputError
 
@@ -8,6 +10,7 @@ _READ_BEFORE_THE_CALLBACKS = (
     "max_epochs",
     "batch_size",
     "grad_agg_freq",
+    "grad_agg_schedule",
     "num_workers",
     "device",
     "deterministic",
@@ -20,10 +23,10 @@ _READ_AFTER_ON_FIT_START = ("amp", "amp_dtype", "amp_init_scale")
 
 
 class FixedKeys:
-    def __init__(self, conf: TrainingConf, *, is_stream: bool) -> None:
+    def __init__(self, conf: TrainingConf, *, has_length: bool) -> None:
         self._conf = conf
-        self._values = {key: getattr(conf, key) for key in _READ_BEFORE_THE_CALLBACKS}
-        if is_stream and conf.max_epochs is not None:
+        self._values = {key: copy(getattr(conf, key)) for key in _READ_BEFORE_THE_CALLBACKS}
+        if not has_length:
             del self._values["max_epochs"]  # No number of steps has been worked out from it.
 
     def note_start(self) -> None:

@@ -17,7 +17,7 @@ from onward.checkpoint.store import locate
 from onward.data.feed import open_feed
 from onward.distributed import World
 from onward.errors import CheckpointError
-from onward.fit.facts import changes_between, changes_of_setting, identity_of, setting_of
+from onward.fit.facts import OPTIONAL, changes_between, changes_of_setting, identity_of, setting_of
 from onward.fit.fork_source import run_of
 from onward.fit.next_data import NextData
 from onward.fit.plan import Plan
@@ -110,7 +110,7 @@ class Fork:
         goes_on = feed.has_the_examples_of(parent, step)
         if before != now or not goes_on:
             origin, self._same_next_batch = feed.origin_of_fork(parent, step, position), False
-        both = before.keys() & now.keys()
+        both = (before.keys() & now.keys()) | {*OPTIONAL}
         differences = changes_between(
             *({k: it[k] for k in it if k in both} for it in (before, now))
         )

@@ -39,18 +39,11 @@ class NextData:
         """`settings` are needed where a callback of the user's has `on_batch_start`."""
         self._progress, self._data, self._can_go_back = progress, plan.data, feed.can_go_back
         self._settings, self._watching = settings, ExitStack()
-        by_workers = bool(plan.conf.num_workers) and not (
-            plan.data.is_stream or feed.gives_host_tensors
-        )
-        self._read_ahead = by_workers or is_prefetched_on(plan.device)
+        self._read_ahead = bool(feed.workers) or is_prefetched_on(plan.device)
         self._hook_first = hooks.has_users("on_batch_start")
         last = progress.max_steps
-        # A finished run may be given more steps. But workers would ask an order that has just as
-        # many epochs as the run for one more, and its error would end the run early.
         if last is not None and plan.run_dir is not None and feed.can_go_back:
-            ends_epoch = (last - feed.extra_steps) % (progress.steps_per_epoch or 1) == 0
-            ends_order = plan.data.order is not None and ends_epoch
-            last += not (ends_order and by_workers)
+            last += 1  # A finished run may be given more steps.
         self.steps = Lookahead(steps_on(plan.device, feed, plan.state.step, last, position))
 
     def _may_yet_change(self) -> bool:

@@ -46,7 +46,15 @@ class Plan:
             workers=self.conf.num_workers,
             training=True,
             lockstep=any(map(is_sharded, self.state.model.parameters())),
+            schedule=dict(self.conf.grad_agg_schedule),
+            saves_after=self._saves_after,
         )
+
+    def _saves_after(self, step: int) -> bool:
+        conf = self.conf
+        cadences = () if self.run_dir is None else (conf.save_network_freq, conf.keep_every)
+        due = any(isinstance(every, int) and step % every == 0 for every in cadences)
+        return due or step == conf.max_steps
 
     def as_config(self) -> dict[str, Any]:
         """For `config.yaml`."""

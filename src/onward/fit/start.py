@@ -96,7 +96,8 @@ def start_fit(
     """A replay has no run folder, is `quiet`, and may give the `checkpoint` to go on from."""
     state, conf, batching = plan.state, plan.conf, plan.batching()
     world = batching.world
-    if batching.batches % world.size and batching.batch_size < world.size:
+    uneven = any(count % world.size for count in (batching.batches, *batching.schedule.values()))
+    if uneven and batching.batch_size < world.size and plan.data.batches is None:
         warn(
             f"A batch of {batching.batch_size} is split over {world.size} ranks, so some stay "
             "idle. Make grad_agg_freq a multiple of the number of ranks."
@@ -112,9 +113,9 @@ def start_fit(
         world.on_first(partial(warn_of_another_origin, folder, plan.fork_from))
     feed, identity = folder_start.open_data(plan, checkpoint)
 
-    progress = Progress(state, conf.max_steps, conf, feed.steps_per_epoch, feed.extra_steps)
+    progress = Progress(state, conf.max_steps, conf, feed.steps_per_epoch, feed.steps_for)
     progress.data_origin = identity.get("origin")
-    inbox, fixed_keys = Inbox(), FixedKeys(conf, is_stream=plan.data.is_stream)
+    inbox, fixed_keys = Inbox(), FixedKeys(conf, has_length=progress.max_steps is not None)
     run = Run(state, conf, plan.device, world, plan.run_dir, progress, inbox)
     hooks, console = Hooks(plan.callbacks, run, inbox), Console(run, progress, interrupts)
     evaluator = Evaluator(plan.losses(), batching, state, progress, hooks)
@@ -160,7 +161,7 @@ def start_fit(
     log.loggers.call("start", run)
     stack.callback(log.loggers.call, "close")
     if not quiet:
-        announce_start(console, run, progress, own.path if own else None)
+        announce_start(console, run, progress, plan.data, own.path if own else None)
     if fork is not None:
         fork.announce(console.say)
     stack.enter_context(console.showing_progress())

@@ -125,6 +125,8 @@ class _Guard(Callback):
         model = run.state.model
         if (run.conf.batch_size, run.conf.grad_agg_freq) != self._shape:
             raise InputError("Build the Problem with the Trainer's batch_size and grad_agg_freq.")
+        if run.conf.grad_agg_schedule:
+            raise InputError("A Problem's steps have one size. Leave out grad_agg_schedule.")
         if run.conf.amp or any(weight.element_size() < 4 for weight in model.parameters()):
             raise InputError(f"Constraints can't train in 16 bits: {NO_HALF_PRECISION}")
         if any(map(is_sharded, model.parameters())):

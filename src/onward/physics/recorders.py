@@ -267,6 +267,7 @@ class ConstraintRecorder(_Recorder):
             workers=0,
             training=True,
             lockstep=False,
+            schedule=conf.grad_agg_schedule,
             origin=data_origin(run),
         )
         with closing(open_feed(self._data, batching).steps(run.step - 1, run.step)) as steps:

@@ -1,7 +1,7 @@
 """Where a run stands, and whether it is over. Nothing else changes that."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any, Protocol
@@ -47,15 +47,15 @@ class Progress:
         max_steps: int,
         conf: TrainingConf | None = None,
         steps_per_epoch: int | None = None,
-        extra_steps: int = 0,
+        steps_for: Callable[[int], int | None] = lambda epochs: None,
     ) -> None:
         """`conf` is asked for `max_epochs` after each step: a callback may change a stream's.
-        In a fork, each epoch may end some `extra_steps` later than its number says."""
+        `steps_for(epochs)` is the length of a run of that many epochs, if the data can tell."""
         self._state, self._conf, self.steps_per_epoch = state, conf, steps_per_epoch
         self.max_steps: int | None = max_steps
         if self._max_epochs is not None:
-            in_epochs = self._max_epochs * (steps_per_epoch or 0)
-            self.max_steps = steps_per_epoch and max(in_epochs + extra_steps, 1)
+            steps = steps_for(self._max_epochs)
+            self.max_steps = None if steps is None else max(steps, 1)
         self._resumed: tuple[Mapping[str, Any], StopCriterionConf] | None = None
         self.epoch, self.ends_epoch, self.updated = 0, False, False
         self.examples = 0
@@ -66,7 +66,7 @@ class Progress:
         """Where a fork's data began. With it, anyone can load a step's examples again."""
         self.examples_since_start = 0
         self.position: Any = None
-        """Where a stream stands."""
+        """Where a stream or a batch sampler stands."""
         self.reason: str | None = None
         """Why the run is over, if it is."""
         self.stopped_by: str | None = None
@@ -129,7 +129,7 @@ class Progress:
             self._find_reason()
 
     def _find_reason(self) -> None:
-        if self.max_steps is None:  # a stream's epochs
+        if self.max_steps is None:  # The epochs couldn't be counted in advance.
             complete = self.epoch + self.ends_epoch >= (self._max_epochs or 0)
         else:
             complete = self._state.step >= self.max_steps

@@ -21,6 +21,9 @@ class Purpose(IntEnum):
     HOOK = 5
     VALIDATION_LOAD = 6
     VALIDATION_FORWARD = 7
+    MIXTURE = 8
+    TRANSFORM = 9
+    SHUFFLE_BUFFER = 10
 
 
 _pack = struct.Struct("<5Q").pack

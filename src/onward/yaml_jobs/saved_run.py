@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import cycle, islice
+from itertools import cycle, islice, pairwise
 from pathlib import Path
 from typing import cast
 
@@ -12,6 +12,7 @@ from omegaconf import DictConfig
 from onward.callbacks import PerformanceCallback
 from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.store import Store, locate
+from onward.data.batch_sampler import SamplerEpochs
 from onward.data.order import Order
 from onward.data.spec import Data, as_named_data
 from onward.errors import InputError, warn
@@ -92,7 +93,9 @@ def score(
 
 def _repeatable(data: Data) -> Data:
     if isinstance(data.dataset, Iterator):
-        return replace(data, dataset=list(data.dataset), shuffle=False, per_rank=None)
+        return replace(
+            data, dataset=list(data.dataset), shuffle=False, per_rank=None, shuffle_buffer=None
+        )
     return data
 
 
@@ -101,7 +104,12 @@ def _repeated(data: Data, config: DictConfig, batches: int) -> Data:
     unless it is the only one."""
     size = data.batch_size or config.training.batch_size
     if data.is_stream:
-        data = replace(data, dataset=list(islice(data.dataset, batches * size)), per_rank=None)
+        examples = list(islice(data.dataset, batches * size))
+        data = replace(data, dataset=examples, per_rank=None, shuffle_buffer=None)
+    if data.batches is not None:
+        epoch = SamplerEpochs(data, config.training.seed)[0]
+        first = [epoch.indices[a:b] for a, b in pairwise(epoch.bounds[: batches + 1])]
+        return replace(data, batches=[*islice(cycle(first), batches)])
     order = Order(data, config.training.seed, shuffle=bool(data.shuffle))
     size = min(size, order.length)
     indices = order.indices(0, 0, min(order.length // size, batches) * size).tolist()

@@ -1,0 +1,104 @@
+"""The batches that a batch sampler gives in each epoch."""
+
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler
+
+from onward.data import samplers
+from onward.data.sampler_memory import SamplerMemory, samplers_in
+from onward.data.shuffle import Indices
+from onward.data.spec import Data
+from onward.errors import InputError
+from onward.torchutil import rng
+
+# An epoch is read whole. Past its sampler's len(), it is taken for endless at this many indices
+# more than this many times the dataset.
+_SPARE_INDICES, _MOST_PASSES = 2**22, 10
+
+
+@dataclass(frozen=True)
+class Batches:
+    indices: Indices
+    bounds: Indices
+    """Where each batch begins in `indices`, and where the last one ends."""
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+
+class SamplerEpochs:
+    def __init__(self, data: Data, seed: int) -> None:
+        self._sampler, self._size, self._seed = data.batches, len(data.dataset), seed
+        self._parts = samplers_in(self._sampler, data.dataset)
+        if shared := [part for part in self._parts if samplers.gives_a_share(part)]:
+            raise InputError(
+                f"The {type(shared[0]).__name__} gives each rank its own share of the batches, but "
+                "Onward divides each step between the ranks itself. Build it with num_replicas=1 "
+                "and rank=0, and make grad_agg_freq a multiple of the number of ranks."
+            )
+        self._memory = SamplerMemory(self._parts, data.dataset)
+        self._epoch, self._batches = 0, self._read(0)
+        self.fixed_length = len(self._batches) if _has_a_fixed_length(self._sampler) else None
+
+    def __getitem__(self, epoch: int) -> Batches:
+        if epoch < self._epoch:
+            self._memory.clear()
+            self._epoch, self._batches = 0, self._read(0)
+        while self._epoch < epoch:  # A sampler that remembers goes through every epoch.
+            following = self._epoch + 1 if self._memory else epoch
+            self._epoch, self._batches = following, self._read(following)
+        return self._batches
+
+    def _read(self, epoch: int) -> Batches:
+        sampler: Any = self._sampler
+        with self._memory.in_use():
+            rng.seed_all(rng.derive(self._seed, rng.Purpose.SHUFFLE, epoch))
+            for part in reversed(self._parts):
+                if hasattr(part, "set_epoch"):
+                    part.set_epoch(epoch)
+            batches = self._listed(
+                sampler if isinstance(sampler, Iterable) else sampler(epoch), epoch
+            )
+        if not batches:
+            raise InputError(f"The batch sampler gave no batch for epoch {epoch}.")
+        indices = np.concatenate(batches, dtype=np.int64, casting="same_kind")
+        samplers.check_range(indices, self._size, "The batch sampler", epoch)
+        return Batches(indices, np.cumsum([0, *map(len, batches)]))
+
+    def _listed(self, given: Iterable[Any], epoch: int) -> list[Indices]:
+        batches: list[Indices] = []
+        room = _SPARE_INDICES + _MOST_PASSES * self._size
+        for batch in given:
+            indices = np.array(batch.tolist() if hasattr(batch, "tolist") else batch)
+            if indices.ndim != 1 or not indices.size or indices.dtype.kind not in "iu":
+                raise InputError(
+                    "A batch sampler must give non-empty lists of integer indices, but batch "
+                    f"{len(batches)} of epoch {epoch} is {batch!r:.80}."
+                )
+            batches.append(indices)
+            room -= indices.size
+            if room < 0 and len(batches) > _stated_length(given):
+                raise InputError(
+                    f"The sampler seems endless: it has given {len(batches):,} batches of a "
+                    f"dataset of {self._size:,}. Let it end after one epoch, and set max_steps."
+                )
+        return batches
+
+
+def _stated_length(sampler: Any) -> int:
+    inner = sampler.sampler if _is_torchs(sampler) else sampler
+    return len(sampler) if isinstance(inner, Sized) else 0
+
+
+def _is_torchs(sampler: Any) -> bool:
+    return type(sampler) is BatchSampler or type(sampler).__module__.startswith("torchdata.")
+
+
+def _has_a_fixed_length(sampler: Any) -> bool:
+    """Others' len() is often an estimate, or holds for one epoch."""
+    inner = getattr(sampler, "sampler", None)
+    of_torch = type(inner).__module__.startswith(("torch.", "torchdata."))
+    return isinstance(sampler, list | tuple) or (_is_torchs(sampler) and of_torch)

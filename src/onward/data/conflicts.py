@@ -1,0 +1,43 @@
+"""Refusing a config that doesn't fit the data, before anything is written."""
+
+from dataclasses import fields
+
+from onward.conf import StopCriterionConf, TrainingConf
+from onward.data.samplers import gives_a_share
+from onward.data.spec import Data
+from onward.distributed import World
+from onward.errors import InputError, warn
+
+
+def check_against_config(data: Data, conf: TrainingConf, stop: StopCriterionConf) -> None:
+    if data.loader is not None:
+        _check_loader(data, conf)
+    elif data.batch_size not in (None, conf.batch_size):
+        raise InputError("Set the training batch_size in TrainingConf, not in Data.")
+    if data.is_mixture:
+        keys = [key.name for key in fields(conf) if getattr(conf, key.name) == "epoch"]
+        keys += ["max_epochs"] * (conf.max_epochs is not None)
+        keys += ["the stop criterion's freq"] * (stop.freq == "epoch")
+        if keys:
+            raise InputError(f"A Mixture has no end, so {keys[0]} can't count epochs. Use steps.")
+
+
+def _check_loader(data: Data, conf: TrainingConf) -> None:
+    loader = data.loader
+    assert loader is not None
+    if loader.batch_size not in (None, conf.batch_size):
+        raise InputError(
+            f"The DataLoader's batch_size is {loader.batch_size}, and the config's is "
+            f"{conf.batch_size}. Set TrainingConf(batch_size={loader.batch_size})."
+        )
+    if loader.num_workers and conf.num_workers not in (0, loader.num_workers) and data.workers:
+        raise InputError(
+            f"The DataLoader's num_workers is {loader.num_workers}, and the config's is "
+            f"{conf.num_workers}. Set only one, or both alike."
+        )
+    if gives_a_share(loader.sampler) and conf.grad_agg_freq % (ranks := World().size):
+        warn(
+            f"Each of the DataLoader's batches of {conf.batch_size} is split over the {ranks} "
+            "ranks. For every rank to take a whole one, as in a plain loop, set grad_agg_freq to "
+            f"{ranks * conf.grad_agg_freq}."
+        )

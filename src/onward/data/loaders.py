@@ -1,0 +1,78 @@
+"""Taking a DataLoader apart. Onward batches the data itself, so that it can resume exactly."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, default_collate
+
+from onward.data.kinds import has_state, is_indexed
+from onward.data.mixture import Mixture
+from onward.data.stateful_loader import LoaderStream
+from onward.errors import InputError
+
+ITS_OPTIONS = ("collate_fn", "shuffle", "order", "batches", "drop_last", "batch_size")
+
+
+def options_of(loader: DataLoader[Any]) -> dict[str, Any]:
+    """The arguments of Data that give the loader's batches."""
+    by_its_state = _resumes_by_its_state(loader)
+    _refuse_what_cannot_be_honoured(loader, has_own_workers=by_its_state)
+    options = {
+        "dataset": LoaderStream(loader) if by_its_state else loader.dataset,
+        "collate_fn": None if loader.collate_fn is default_collate else loader.collate_fn,
+        "drop_last": loader.drop_last,
+    }
+    unsampled = loader.batch_size is not None and not is_indexed(loader.dataset)
+    if by_its_state or unsampled:
+        return options | {"batch_size": loader.batch_size}
+    if loader.batch_size is None or (order := _as_order(loader)) is None:
+        return options | {"batches": loader.batch_sampler}
+    return options | order | {"batch_size": loader.batch_size}
+
+
+def _resumes_by_its_state(loader: DataLoader[Any]) -> bool:
+    """A StatefulDataLoader does, unless its data can do without: following the position instead
+    holds for any workers and ranks, and for the dataset's random numbers too."""
+    needs_it = not is_indexed(loader.dataset) or has_state(loader.dataset)
+    needs_it |= has_state(loader.sampler) and not hasattr(loader.sampler, "num_replicas")
+    mixed = isinstance(loader.dataset, Mixture)
+    return has_state(loader) and needs_it and not mixed and loader.batch_size is not None
+
+
+def _as_order(loader: DataLoader[Any]) -> dict[str, Any] | None:
+    """None for a sampler that may remember earlier epochs, or differ in length between them."""
+    sampler: Any = loader.sampler
+    if hasattr(sampler, "num_replicas"):
+        return {"order": sampler}
+    if type(sampler) not in (SequentialSampler, RandomSampler):
+        return None
+    if not len(sampler) == len(sampler.data_source) == len(loader.dataset):  # type: ignore[arg-type]
+        return None
+    if type(sampler) is SequentialSampler:
+        return {"shuffle": False}
+    return None if sampler.replacement or sampler.generator is not None else {"shuffle": True}
+
+
+def _refuse_what_cannot_be_honoured(loader: DataLoader[Any], *, has_own_workers: bool) -> None:
+    kind, reason = type(loader), None
+    if not has_state(loader) and kind.__iter__ is not DataLoader.__iter__:
+        reason = "has an __iter__ of its own, which would never run. Pass the plain DataLoader"
+    elif loader.batch_sampler is None:
+        reason = (
+            "has batch_size=None. If each example is a whole batch, give it batch_size=1 and "
+            "collate_fn=operator.itemgetter(0)"
+        )
+    elif loader.num_workers and not loader.in_order:
+        reason = "has in_order=False, so its order would depend on timing. Leave that out"
+    elif has_own_workers or not loader.num_workers:
+        return
+    elif loader.worker_init_fn is not None:
+        reason = (
+            "has a worker_init_fn, by which the examples could depend on the workers. Leave it "
+            "out: each batch is seeded by its position, and a dataset can open files on first use"
+        )
+    elif loader.multiprocessing_context is not None:
+        reason = "has a multiprocessing_context. Call multiprocessing.set_start_method instead"
+    elif loader.timeout:
+        reason = "has a timeout, which Onward's workers don't. Leave it out"
+    if reason is not None:
+        raise InputError(f"This {kind.__name__} {reason}.")

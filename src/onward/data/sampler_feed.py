@@ -1,0 +1,120 @@
+"""The steps of a dataset with a batch sampler. Its epochs may differ in length, so a step's place
+is found by going through those before it, or else from a saved position."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from itertools import pairwise
+from typing import Any
+
+from onward.data.batch_sampler import SamplerEpochs
+from onward.data.batching import Batching, Steps
+from onward.data.contents import files_of
+from onward.data.epochs import Epochs, place_of_parent
+from onward.data.indexed import IndexedFeed, Passes
+from onward.data.samplers import check_ranks_agree
+from onward.data.shuffle import Indices
+from onward.data.spec import Data
+from onward.errors import InputError
+
+# A run's length is counted in advance only if that takes seconds. An epoch costs about as much as
+# a thousand indices.
+_MOST_INDICES_COUNTED, _COST_OF_AN_EPOCH = 20_000_000, 1000
+
+
+class SamplerFeed(IndexedFeed):
+    def __init__(self, data: Data, batching: Batching) -> None:
+        super().__init__(data, data.dataset, batching)
+        self._sampler = SamplerEpochs(data, batching.seed)
+        first = self._sampler[0]
+        check_ranks_agree(data.dataset, first.indices, batching.world, refuse=True)
+        self._first_batches, self._first_examples = len(first), len(first.indices)
+        self._drop_last = data.drop_last and batching.training
+        self._counted: dict[int, int] = {}
+        self._origin = batching.origin or (0, 0, 0)
+        self._enter(*self._origin)
+        if self._sampler.fixed_length is not None:
+            self.steps_per_epoch = self._epochs.steps_each
+
+    def _enter(self, step: int, epoch: int, start: int) -> None:
+        """Have `step` begin with the first batch of `epoch` from the example `start` on."""
+        batching, length = self._batching, self._sampler.fixed_length or len(self._sampler[epoch])
+        if self._counted.get(epoch, length) != length:
+            raise InputError(
+                f"The batch sampler gave {self._counted[epoch]} batches for epoch {epoch} when the "
+                f"steps of max_epochs were counted, and now {length}. Set max_steps instead."
+            )
+        if self._drop_last and length < (
+            most := max([batching.batches, *batching.schedule.values()])
+        ):
+            raise InputError(
+                f"drop_last leaves nothing of {length} batches, because a step takes {most}."
+            )
+        first = int(self._sampler[epoch].bounds.searchsorted(start)) if start else 0
+        regular = Epochs(length, batching.batch_counts, drop_last=self._drop_last)
+        origin = regular.origin_at(step, epoch, first)
+        if origin.epoch > epoch:
+            return self._enter(step, epoch + 1, 0)
+        self._epochs = Epochs(
+            length, batching.batch_counts, drop_last=self._drop_last, origin=origin
+        )
+        self._epoch, self._length = epoch, length
+        self._steps = range(step, self._epochs.steps_for(epoch + 1))
+
+    def _select(self, step: int) -> tuple[int, int, int, bool]:
+        if step < self._steps.start:
+            self._enter(*self._origin)
+        while step >= self._steps.stop:
+            self._enter(self._steps.stop, self._epoch + 1, 0)
+        epoch, first, batches, ends_epoch = self._epochs.locate(step)
+        self._bounds = self._sampler[epoch].bounds[first : first + batches + 1].tolist()
+        return epoch, self._bounds[0], self._bounds[-1] - self._bounds[0], ends_epoch
+
+    def _divide(self, step: int, examples: int) -> tuple[int, Passes]:
+        first = self._bounds[0]
+        batches = [(start - first, stop - start) for start, stop in pairwise(self._bounds)]
+        return len(batches), self._batching.at(step).passes(batches)
+
+    def _indices(self, epoch: int, start: int, stop: int) -> Indices:
+        return self._sampler[epoch].indices[start:stop]
+
+    def first_position(self, step: int = 0) -> dict[str, int]:
+        epoch, start, _, _ = self._select(step)
+        return {"epoch": epoch, "start": start}
+
+    def steps(self, first: int, last: int | None, position: Any = None) -> Steps:
+        if position:
+            self._enter(first, position["epoch"], position["start"])
+        with closing(super().steps(first, last)) as steps:
+            for data in steps:
+                start = 0 if data.ends_epoch else data.start + data.examples
+                data.position = {"epoch": data.epoch + data.ends_epoch, "start": start}
+                yield data
+
+    def steps_for(self, epochs: int) -> int | None:
+        self._enter(*self._origin)
+        if self._sampler.fixed_length is not None:
+            return self._epochs.steps_for(epochs)
+        if epochs * (self._first_examples + _COST_OF_AN_EPOCH) > _MOST_INDICES_COUNTED:
+            return None
+        while True:
+            self._counted[self._epoch] = self._length
+            if self._epoch + 1 >= epochs:
+                return self._epochs.steps_for(epochs)
+            self._enter(self._steps.stop, self._epoch + 1, 0)
+
+    def identity(self) -> dict[str, Any]:
+        files = files_of(self._data.dataset)
+        return {
+            "order": "batches",
+            "dataset_length": len(self._data.dataset),
+            "first_epoch_batches": self._first_batches,
+            "drop_last": self._drop_last,
+        } | ({"files": files} if files else {})
+
+    def has_the_examples_of(self, parent: Mapping[str, Any], step: int) -> bool:
+        mine = self.identity()
+        return all(parent.get(key) == mine.get(key) for key in ("order", "dataset_length", "files"))
+
+    def origin_of_fork(self, parent: Mapping[str, Any], step: int, position: Any) -> Any:
+        epoch, start = place_of_parent(parent, step, position)
+        return [step, epoch, start if self.has_the_examples_of(parent, step) else 0]

@@ -1,0 +1,67 @@
+"""torchdata's StatefulDataLoader as a stream of examples, which resumes by the loader's state."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from onward.data.kinds import has_state
+
+
+class LoaderStream:
+    """The loader's state counts whole batches. If a step ends inside one, the stream's state is an
+    earlier one of the loader's, with the number of examples since."""
+
+    def __init__(self, loader: Any) -> None:
+        # Its examples are collated later, once each step is divided between the ranks.
+        self._loader = copy.copy(loader)
+        self._loader.collate_fn = list
+        self._loader.load_state_dict({})
+        self._known: dict[str, Any] = {}
+        self._since = 0
+        self._running = self._inside_a_batch = self._known_is_wanted = False
+
+    def set_epoch(self, epoch: int) -> None:
+        for part in (self._loader.dataset, self._loader.sampler):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from self._examples()
+        except GeneratorExit:  # Left to the garbage collector, its workers take seconds to end.
+            self.load_state_dict({"loader": self._known, "since": self._since})
+            raise
+
+    def _examples(self) -> Iterator[Any]:
+        to_skip, self._since = self._since, 0
+        batches, self._running = iter(self._loader), True
+        self._note_state()
+        for batch in batches:
+            for number, example in enumerate(batch, 1):
+                self._since += 1
+                self._inside_a_batch = number < len(batch)
+                if (to_skip := to_skip - 1) < 0:
+                    yield example
+            if self._known_is_wanted:
+                self._note_state()
+        self._note_state()
+
+    def _note_state(self) -> None:
+        self._known, self._since = copy.deepcopy(self._loader.state_dict()), 0
+        self._inside_a_batch = self._known_is_wanted = False
+
+    def state_dict(self) -> dict[str, Any]:
+        dataset = self._loader.dataset
+        if not (self._running or self._known):  # Asking the loader now would start its workers.
+            return {"dataset": dataset.state_dict() if has_state(dataset) else None}
+        if self._running and not self._inside_a_batch:
+            self._note_state()
+        self._known_is_wanted = self._inside_a_batch
+        return {"loader": self._known, "since": self._since}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("dataset") is not None:
+            self._loader.dataset.load_state_dict(state["dataset"])
+        self._known, self._since = state.get("loader", {}), state.get("since", 0)
+        self._loader.load_state_dict(copy.deepcopy(self._known))
+        self._running = False
