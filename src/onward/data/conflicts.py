@@ -3,7 +3,7 @@
 from dataclasses import fields
 
 from onward.conf import StopCriterionConf, TrainingConf
-from onward.data.samplers import gives_a_share
+from onward.data.indexed.samplers import gives_a_share
 from onward.data.spec import Data
 from onward.distributed import World
 from onward.errors import InputError, warn

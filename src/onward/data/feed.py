@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from onward.data.batching import Batching, Microbatches, Steps
-from onward.data.epoch_feed import EpochFeed
-from onward.data.indexed import IndexedFeed
-from onward.data.mixture_feed import MixtureFeed
-from onward.data.prefetch import prefetched
-from onward.data.sampler_feed import SamplerFeed
+from onward.data.indexed.epoch_feed import EpochFeed
+from onward.data.indexed.feed import IndexedFeed
+from onward.data.indexed.mixture_feed import MixtureFeed
+from onward.data.indexed.sampler_feed import SamplerFeed
+from onward.data.loading.prefetch import prefetched
+from onward.data.loading.worker_steps import loaded_by_workers
 from onward.data.spec import Data
-from onward.data.stream import StreamFeed
-from onward.data.worker_steps import loaded_by_workers
+from onward.data.streams.feed import StreamFeed
 from onward.torchutil.tree import to_device
 
 Feed = IndexedFeed | StreamFeed

@@ -5,7 +5,7 @@ from typing import Any
 from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, default_collate
 
 from onward.data.kinds import has_state, is_indexed
-from onward.data.mixture import Mixture
+from onward.data.mixing.mixture import Mixture
 from onward.data.stateful_loader import LoaderStream
 from onward.errors import InputError
 

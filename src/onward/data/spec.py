@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from onward.checks import whole_number
 from onward.data import loaders
 from onward.data.kinds import is_indexed
-from onward.data.mixture import Mixture
+from onward.data.mixing.mixture import Mixture
 from onward.errors import InputError
 
 

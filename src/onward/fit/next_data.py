@@ -12,7 +12,7 @@ import torch
 from onward.callbacks.dispatch import Hooks
 from onward.data.batching import Microbatches
 from onward.data.feed import Feed, is_prefetched_on, steps_on
-from onward.data.lookahead import Load, Lookahead
+from onward.data.loading.lookahead import Load, Lookahead
 from onward.data.settings import DataSettings
 from onward.distributed import World
 from onward.fit.plan import Plan

@@ -13,7 +13,7 @@ from onward.callbacks.base import Callback
 from onward.callbacks.run import Run
 from onward.checkpoint.reader import Checkpoint
 from onward.checks import whole_number
-from onward.data.stream_place import putting_back
+from onward.data.streams.place import putting_back
 from onward.distributed import World
 from onward.errors import InputError, NonFiniteError
 from onward.fit.facts import changes_of_setting, setting_of

@@ -11,7 +11,7 @@ from onward.callbacks.dispatch import Hooks
 from onward.callbacks.run import Inbox, Run
 from onward.checkpoint.reader import Checkpoint
 from onward.data.feed import Feed
-from onward.data.lookahead import Lookahead
+from onward.data.loading.lookahead import Lookahead
 from onward.data.settings import DataSettings
 from onward.distributed.world import World
 from onward.errors import collecting_changes, warn

@@ -12,8 +12,8 @@ from omegaconf import DictConfig
 from onward.callbacks import PerformanceCallback
 from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.store import Store, locate
-from onward.data.batch_sampler import SamplerEpochs
-from onward.data.order import Order
+from onward.data.indexed.batch_sampler import SamplerEpochs
+from onward.data.indexed.order import Order
 from onward.data.spec import Data, as_named_data
 from onward.errors import InputError, warn
 from onward.job import Job

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from onward.data.transfer import reduce_from_worker
+from onward.data.loading.transfer import reduce_from_worker
 from onward.distributed.processes import SIGNALS, die_with_parent
 from onward.torchutil.private import end_workers
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from onward.data.sampler_memory import GENERATORS
+from onward.data.indexed.sampler_memory import GENERATORS
 from onward.data.shuffle import Indices
 from onward.distributed import World
 from onward.errors import InputError, warn

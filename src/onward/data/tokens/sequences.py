@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from onward.data.documents import Documents
+from onward.data.tokens.documents import Documents
 from onward.errors import InputError, some
 
 Ids = NDArray[np.int64]

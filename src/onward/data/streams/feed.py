@@ -8,15 +8,16 @@ from functools import partial
 from itertools import count, cycle, islice
 from typing import Any, NamedTuple
 
-from onward.data import failures, stretches
 from onward.data.batching import Batching, LoadRequest, Microbatch, StepData, Steps
-from onward.data.fetch import StreamFetcher
+from onward.data.loading import failures
+from onward.data.loading.fetch import StreamFetcher
+from onward.data.loading.workers import BATCHES_AHEAD
 from onward.data.spec import Data
-from onward.data.stream_place import History, Position, history_of
-from onward.data.stream_reader import StreamReader
-from onward.data.stream_shares import StreamShares
-from onward.data.stretches import Stretches
-from onward.data.workers import BATCHES_AHEAD
+from onward.data.streams import stretches
+from onward.data.streams.place import History, Position, history_of
+from onward.data.streams.reader import StreamReader
+from onward.data.streams.shares import StreamShares
+from onward.data.streams.stretches import Stretches
 from onward.errors import CheckpointError, InputError, warn
 from onward.torchutil import rng
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onward.data import samplers
+from onward.data.indexed import samplers
 from onward.data.shuffle import BLOCK, Indices, permuted
 from onward.data.spec import Data
 from onward.errors import InputError

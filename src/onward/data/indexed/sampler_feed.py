@@ -6,12 +6,12 @@ from contextlib import closing
 from itertools import pairwise
 from typing import Any
 
-from onward.data.batch_sampler import SamplerEpochs
 from onward.data.batching import Batching, Steps
-from onward.data.contents import files_of
-from onward.data.epochs import Epochs, place_of_parent
-from onward.data.indexed import IndexedFeed, Passes
-from onward.data.samplers import check_ranks_agree
+from onward.data.indexed.batch_sampler import SamplerEpochs
+from onward.data.indexed.contents import files_of
+from onward.data.indexed.epochs import Epochs, place_of_parent
+from onward.data.indexed.feed import IndexedFeed, Passes
+from onward.data.indexed.samplers import check_ranks_agree
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
 from onward.errors import InputError

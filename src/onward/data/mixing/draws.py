@@ -5,7 +5,7 @@ from typing import Any
 
 from xxhash import xxh3_64_intdigest
 
-from onward.data.blend import Blend
+from onward.data.mixing.blend import Blend
 from onward.data.shuffle import BLOCK, Indices, permuted
 from onward.torchutil import rng
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from onward.data.shards import Shards
+from onward.data.tokens.shards import Shards
 
 _MOST_OBJECTS = 20_000  # What holds more than that holds examples.
 

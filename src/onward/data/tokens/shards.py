@@ -11,8 +11,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from onward.data.paths import Paths, find_files, short_names
-from onward.data.token_formats import ENDINGS, Layout, check_width, integer_dtype, read_layout
+from onward.data.tokens.formats import ENDINGS, Layout, check_width, integer_dtype, read_layout
+from onward.data.tokens.paths import Paths, find_files, short_names
 from onward.errors import InputError, warn
 
 _SMALL_FILE = 2**20

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from onward.data.batching import Batching
-from onward.data.blend import Blend
-from onward.data.contents import files_of
-from onward.data.draws import Draws
-from onward.data.indexed import IndexedFeed
-from onward.data.mixture import flattened
+from onward.data.indexed.contents import files_of
+from onward.data.indexed.feed import IndexedFeed
+from onward.data.indexed.samplers import check_ranks_agree
+from onward.data.mixing.blend import Blend
+from onward.data.mixing.draws import Draws
+from onward.data.mixing.mixture import flattened
 from onward.data.ramp import Ramp
-from onward.data.samplers import check_ranks_agree
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
 

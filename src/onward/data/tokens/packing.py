@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from onward.checks import whole_number
-from onward.data.best_fit import plan_rows
-from onward.data.sequences import for_reading, lengths_of, read_piece
+from onward.data.tokens.best_fit import plan_rows
+from onward.data.tokens.sequences import for_reading, lengths_of, read_piece
 from onward.errors import InputError, some
 from onward.torchutil.tree import to_device
 

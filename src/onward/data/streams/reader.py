@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from onward.data.shuffle_buffer import ShuffleBuffer
 from onward.data.spec import Data
-from onward.data.stream_place import Position, StreamState
+from onward.data.streams.place import Position, StreamState
+from onward.data.streams.shuffle_buffer import ShuffleBuffer
 from onward.torchutil import rng
 
 _STEPS_BETWEEN_COPIES = 32

@@ -8,8 +8,8 @@ from itertools import count
 from typing import Any
 
 from onward.data.batching import Batching, LoadRequest, Microbatch, StepData, Steps
-from onward.data.fetch import IndexFetcher
-from onward.data.gather import Gatherer
+from onward.data.loading.fetch import IndexFetcher
+from onward.data.loading.gather import Gatherer
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
 from onward.torchutil import rng

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from onward.data.batching import Batching
-from onward.data.contents import files_of
-from onward.data.epochs import Epochs, Origin, place_of_parent
-from onward.data.indexed import IndexedFeed
-from onward.data.order import Order
-from onward.data.samplers import check_ranks_agree
+from onward.data.indexed.contents import files_of
+from onward.data.indexed.epochs import Epochs, Origin, place_of_parent
+from onward.data.indexed.feed import IndexedFeed
+from onward.data.indexed.order import Order
+from onward.data.indexed.samplers import check_ranks_agree
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
 from onward.errors import InputError

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import BatchSampler
 
-from onward.data import samplers
-from onward.data.sampler_memory import SamplerMemory, samplers_in
+from onward.data.indexed import samplers
+from onward.data.indexed.sampler_memory import SamplerMemory, samplers_in
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
 from onward.errors import InputError

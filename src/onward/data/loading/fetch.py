@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.utils.data import default_collate
 
-from onward.data import failures
 from onward.data.batching import Batching, LoadRequest, Microbatch
+from onward.data.loading import failures
 from onward.data.spec import Data
 from onward.torchutil import rng
 

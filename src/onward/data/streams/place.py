@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from onward.data import hugging_face
 from onward.data.kinds import has_state
-from onward.data.shuffle_buffer import ShuffleBuffer
 from onward.data.spec import Data
+from onward.data.streams import hugging_face
+from onward.data.streams.shuffle_buffer import ShuffleBuffer
 from onward.errors import warn
 
 Position = dict[str, Any]

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch.utils.data import Dataset
 
 from onward.checks import whole_number
-from onward.data.paths import Paths
-from onward.data.shards import Shard, Shards
+from onward.data.tokens.paths import Paths
+from onward.data.tokens.shards import Shard, Shards
 from onward.errors import InputError, some
 
 ENDS_SUFFIX = ".ends.npz"

@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 from numpy.typing import NDArray
 
 from onward.checks import whole_number
-from onward.data.corpus import ENDINGS, Piece, Split, read_pieces
-from onward.data.paths import PathLike, Paths, find_files
-from onward.data.shard_writer import OWN_FILE, write_shards
+from onward.data.tokens.corpus import ENDINGS, Piece, Split, read_pieces
+from onward.data.tokens.paths import PathLike, Paths, find_files
+from onward.data.tokens.shard_writer import OWN_FILE, write_shards
 from onward.errors import InputError, needs_extra, some, suggest
 from onward.files import draft_of, remove, replace_folder, writing
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from onward.data.documents import ENDS_SUFFIX, save_ends
+from onward.data.tokens.documents import ENDS_SUFFIX, save_ends
 
 OWN_FILE = re.compile(rf"\d+-of-\d+(\.npy|{re.escape(ENDS_SUFFIX)})")
 

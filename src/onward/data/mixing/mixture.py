@@ -9,9 +9,9 @@ from types import MappingProxyType
 from typing import Any
 
 from onward.checks import by_whole_numbers, whole_number
-from onward.data.blend import Blend, Stages, path_of
-from onward.data.draws import Draws
 from onward.data.kinds import is_indexed
+from onward.data.mixing.blend import Blend, Stages, path_of
+from onward.data.mixing.draws import Draws
 from onward.errors import InputError, suggest
 
 

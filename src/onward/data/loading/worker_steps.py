@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from onward.data.batching import LoadRequest, Microbatch, StepData, Steps, raise_later
-from onward.data.fetch import Fetcher
-from onward.data.transfer import to_worker
-from onward.data.workers import worker_results
+from onward.data.loading.fetch import Fetcher
+from onward.data.loading.transfer import to_worker
+from onward.data.loading.workers import worker_results
 
 
 def loaded_by_workers(steps: Steps, fetcher: Fetcher, workers: int, *, pin: bool) -> Steps:

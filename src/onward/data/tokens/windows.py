@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import Dataset
 
 from onward.checks import whole_number
-from onward.data.paths import Paths
-from onward.data.shards import Shards
+from onward.data.tokens.paths import Paths
+from onward.data.tokens.shards import Shards
 from onward.errors import InputError
 
 

@@ -1,0 +1,1 @@
+"""Weighted mixtures of datasets, as a function of position."""

@@ -1,0 +1,1 @@
+"""The steps of data that can only be iterated."""

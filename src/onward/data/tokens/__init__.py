@@ -1,0 +1,1 @@
+"""Token files: making them, and reading them as windows, documents or packed rows."""
