@@ -14,6 +14,7 @@ BENCHMARKS = {
     "save_memory": "saving",
     "first_batch": "startup",
     "imports": "startup",
+    "data": "data.race",
     "replicas": "ranks",
     "shard_memory": "ranks",
     "kills": "kills",
@@ -49,4 +50,5 @@ def main():
 
 if __name__ == "__main__":
     os.environ["DO_NOT_TRACK"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    os.environ["HF_HUB_OFFLINE"], os.environ["ENABLE_PYGRAIN_PROMETHEUS_TELEMETRY"] = "1", "false"
     main()

@@ -1,0 +1,1 @@
+"""Token files through a mixture, beside Grain and Hugging Face datasets."""
