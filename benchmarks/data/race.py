@@ -23,8 +23,8 @@ from benchmarks.measure import alternate, in_fresh_process, megabytes, quietly
 from onward.data import Documents, Packed
 
 FAR_STEP = 10**7
-TIME_LIMIT = 3  # seconds for a first batch
-FRESH_ROUNDS = 3  # Each takes seconds of imports.
+TIME_LIMIT = 2  # seconds for a first batch
+SLOW_ROUNDS = 3  # The most rounds of what takes seconds, as a fresh process does.
 TURN = 0.05  # seconds. Short turns meet the same state of a shared machine.
 TRAINER_STEPS, WARMUP_STEPS = 400, 100
 
@@ -58,7 +58,7 @@ def far_batch(folder, rounds):
         # The peers' wrappers read only raw files.
         peers = loaders.installed_peers() if ending == ".bin" else {}
         results = defaultdict(list)
-        for _ in range(min(rounds, FRESH_ROUNDS)):
+        for _ in range(min(rounds, SLOW_ROUNDS)):
             runs = [(some, saved_run(folder, some)) for some in (small, sources)]
             results["Onward"].append(in_fresh_process(resume_far, *runs))
             for name, loader in peers.items():
@@ -128,7 +128,7 @@ def throughput(folder, rounds):
         print(f"Batches of {BATCH} × {LENGTH:,}: {sources} sources, {shards:,} files, 2^27 tokens")
         written = write_sources(folder, sources=sources, shards=shards, tokens=2**27)
         gc.collect()  # Onward maps only so many files, so those of the last case must be closed.
-        show_throughput(seconds_per_batch(written, 2 * rounds))
+        show_throughput(seconds_per_batch(written, rounds))
         shutil.rmtree(written[0].folder.parent)
 
 
@@ -187,15 +187,15 @@ def show_throughput(seconds):
 
 
 def scaling(folder, rounds):
-    rounds = (rounds + 1) // 2
+    rounds = min(rounds, SLOW_ROUNDS)
     starters = {"Onward": lambda sources: loaders.train(loaders.mixture(sources), ignore)}
     for name, loader in loaders.installed_peers().items():
-        if loader is not loaders.datasets_stream:
+        if loader is not loaders.datasets_indexed:  # Its index grows with the tokens too.
             starters[name] = lambda sources, loader=loader: next(loader(sources))
 
     def files(sources, shards):
-        # Few windows, so that `datasets` can index them.
-        return write_sources(folder, sources=sources, shards=shards, tokens=shards * 4 * LENGTH)
+        tokens = shards * 2**28
+        return write_sources(folder, sources=sources, shards=shards, tokens=tokens, sparse=True)
 
     print("CPU time from the files to the first batch, for ten times as many")
     compare("100 and 1,000 sources", starters, files(100, 100), files(1000, 1000), rounds)

@@ -14,6 +14,7 @@ Stages = Sequence[Sequence[Any]]
 """Each stage's first position, and its whole-number weights by name."""
 
 _ONE = 2**64
+_LONGEST_KEPT_PERIOD = 2**14
 
 
 def path_of(mixture: str, name: str) -> str:
@@ -62,11 +63,36 @@ def _counts(tree: _Tree, positions: int) -> dict[str, int]:
     return _counts(tree.left, on_left) | _counts(tree.right, positions - on_left)
 
 
-class _Stage(NamedTuple):
-    start: int
-    tree: _Tree
-    before: dict[str, int]
-    """What each source has given in the stages before."""
+def _descend(node: _Tree, position: int) -> tuple[str, int]:
+    """The leaf that `position` goes to, and how many it was dealt before."""
+    while not isinstance(node, str):
+        left, right, left_weight, weight, head_start, _ = node
+        on_left, rest = divmod(position * left_weight + head_start, weight)
+        if rest + left_weight >= weight:
+            node, position = left, on_left
+        else:
+            node, position = right, position - on_left
+    return node, position
+
+
+class _Stage:
+    def __init__(self, start: int, tree: _Tree, before: dict[str, int]) -> None:
+        """`before` is what each source has given in the stages before."""
+        self.start, self.tree, self.before = start, tree, before
+        # The dealing repeats after the sum of the weights. Where those have few digits, that is
+        # soon enough to remember where each place of the period goes.
+        self._period = 1 if isinstance(tree, str) else tree.weight
+        self._per_period = _counts(tree, self._period)
+        self._known: dict[int, tuple[str, int]] = {}
+
+    def locate(self, position: int) -> tuple[str, int]:
+        periods, place = divmod(position - self.start, self._period)
+        if (found := self._known.get(place)) is None:
+            found = _descend(self.tree, place)
+            if self._period <= _LONGEST_KEPT_PERIOD:
+                self._known[place] = found
+        path, count = found
+        return path, self.before[path] + periods * self._per_period[path] + count
 
     def counts(self, position: int) -> dict[str, int]:
         within = _counts(self.tree, position - self.start)
@@ -99,17 +125,10 @@ class Blend:
 
     def locate(self, position: int) -> tuple[str, int]:
         """The path of the dataset that `position` goes to, and how many it has given before."""
-        start, node, before = self._stages[bisect_right(self._changes, position)]
-        position -= start
-        while not isinstance(node, str):
-            left, right, left_weight, weight, head_start, _ = node
-            on_left, rest = divmod(position * left_weight + head_start, weight)
-            if rest + left_weight >= weight:
-                node, position = left, on_left
-            else:
-                node, position = right, position - on_left
-        count = self._offsets[node] + before[node] + position
-        return self._inner[node].locate(count) if node in self._inner else (node, count)
+        stage = self._stages[bisect_right(self._changes, position)]
+        path, count = stage.locate(position)
+        count += self._offsets[path]
+        return self._inner[path].locate(count) if path in self._inner else (path, count)
 
     def drawn(self, position: int) -> dict[str, int]:
         """How many examples each path has given before `position`."""

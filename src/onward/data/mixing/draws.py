@@ -1,16 +1,20 @@
 """A mixture with a seed: a dataset whose indices are positions."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from xxhash import xxh3_64_intdigest
 
 from onward.data.mixing.blend import Blend
 from onward.data.shuffle import BLOCK, Indices, permuted
+from onward.data.tokens.windows import can_stack, stacked
+from onward.errors import InputError
 from onward.torchutil import rng
 
-# Of a long pass, this much is worked out at once. More is quicker overall and slower to begin.
-_STRETCH = 4096
+# Of a long pass, a stretch is worked out at once. A long one is quicker overall and slower to
+# begin, so they grow.
+_FIRST_STRETCH, _GROWTH, _LONGEST_STRETCH = 8, 8, 4096
 
 
 class Draws:
@@ -21,6 +25,7 @@ class Draws:
         self._passes = {
             path: _Passes(len(dataset), seed, path, shuffle) for path, dataset in datasets.items()
         }
+        self.has_token_batches = can_stack([*datasets.values()])
 
     def locate(self, position: int) -> tuple[str, int]:
         path, count = self._blend.locate(position)
@@ -34,6 +39,23 @@ class Draws:
             error.add_note(f"It is example {index} of the mixture's source {path!r}.")
             raise
 
+    @property
+    def __getitems__(self) -> Callable[[list[int]], list[torch.Tensor]] | None:
+        """torch's hook for reading several examples at once."""
+        return self._token_rows if self.has_token_batches else None
+
+    def _token_rows(self, positions: list[int]) -> list[torch.Tensor]:
+        return [*self.token_batch(positions).unbind()]
+
+    def token_batch(self, positions: list[int]) -> torch.Tensor:
+        """What collating the examples would give, if all sources are `Tokens` of one length."""
+        located = map(self.locate, positions)
+        try:
+            return stacked([(self._datasets[path], index) for path, index in located])
+        except InputError:
+            pass  # Read one by one, the error comes again with the source's name.
+        return torch.stack([self[position] for position in positions])
+
 
 class _Passes:
     """One source's indices, pass after pass."""
@@ -43,6 +65,7 @@ class _Passes:
         # By name, so that adding a source changes no other's order.
         self._name = xxh3_64_intdigest(path.encode())
         self._start = self._stop = 0
+        self._stretch = _FIRST_STRETCH
         self._known: Indices
 
     def index(self, count: int) -> int:
@@ -54,7 +77,8 @@ class _Passes:
 
     def _compute(self, count: int) -> None:
         number, start = divmod(count, self._length)
-        stop = self._length if self._length <= BLOCK else min(start + _STRETCH, self._length)
+        stop = self._length if self._length <= BLOCK else min(start + self._stretch, self._length)
+        self._stretch = min(self._stretch * _GROWTH, _LONGEST_STRETCH)
         key = rng.derive(self._seed, rng.Purpose.MIXTURE, self._name, number)
         self._known = permuted(self._length, key, start, stop)
         self._start, self._stop = count, count + stop - start

@@ -128,7 +128,7 @@ def check_width(path: Path, layout: Layout, sample: bytes) -> None:
         return
     if _are_halves(tokens):
         sign, guess = "every second token is 0 or nearly so", "uint32 or int64"
-    elif np.mean((tokens < 0) | (tokens.astype(np.int64) >= _BEYOND_ANY_VOCABULARY)) > 0.5:
+    elif _are_mostly_too_large(tokens):
         sign, guess = "most tokens are beyond any vocabulary", "uint16"
     else:
         return
@@ -136,6 +136,11 @@ def check_width(path: Path, layout: Layout, sample: bytes) -> None:
         f"{path} doesn't seem to hold {layout.dtype.name}: read as that, {sign}. Give its real "
         f"dtype, perhaps {guess}, or save it as .npy, which records the dtype."
     )
+
+
+def _are_mostly_too_large(tokens: NDArray[Any]) -> bool:
+    unsigned = tokens.astype(np.uint64)  # Negative ones become very large.
+    return bool(2 * np.count_nonzero(unsigned >= _BEYOND_ANY_VOCABULARY) > len(tokens))
 
 
 def _are_halves(tokens: NDArray[Any]) -> bool:

@@ -75,14 +75,26 @@ class Shard:
         return self.digest if is_same else Shard(self.path, self._given_dtype).digest
 
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
+        if (tokens := self._unchanged_map()) is not None:
+            return tokens[start:stop].astype(_INT64)
+        return self.read_as_stored(start, stop, keep_open=len(_maps) < _MOST_MAPS).astype(_INT64)
+
+    def read_into(self, batch: NDArray[np.int64], starts: dict[int, int]) -> None:
+        """Fill some rows of `batch`. `starts` has the first token of each, by its row."""
+        tokens, length = self._unchanged_map(), batch.shape[1]
+        for row, start in starts.items():
+            stop = start + length
+            batch[row] = self.read(start, stop) if tokens is None else tokens[start:stop]
+
+    def _unchanged_map(self) -> NDArray[Any] | None:
         if (mapped := self._map) is not None:
             tokens, descriptor, changed_at = mapped
             # Writing, cutting, removing and replacing all move the ctime. Reading the map of a
             # file that was cut would kill the process with SIGBUS.
             if os.fstat(descriptor).st_ctime_ns == changed_at:
-                return tokens[start:stop].astype(_INT64)
+                return tokens
             self._map = None
-        return self.read_as_stored(start, stop, keep_open=len(_maps) < _MOST_MAPS).astype(_INT64)
+        return None
 
     def read_as_stored(self, start: int, stop: int, *, keep_open: bool = False) -> NDArray[Any]:
         offset, _, dtype, _ = self._layout

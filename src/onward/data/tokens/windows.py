@@ -2,15 +2,18 @@
 
 import operator
 from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
 from onward.checks import whole_number
 from onward.data.tokens.paths import Paths
-from onward.data.tokens.shards import Shards
+from onward.data.tokens.shards import Shard, Shards
 from onward.errors import InputError
 
 
@@ -49,6 +52,27 @@ class Tokens(Dataset[torch.Tensor]):
             if not -self._count <= index < 0:
                 raise IndexError(f"There is no window {index:,} among {self._count:,}.")
             index += self._count
-        shard = bisect_right(self._firsts, index) - 1
-        start = (index - self._firsts[shard]) * self.stride
-        return torch.from_numpy(self.shards.files[shard].read(start, start + self.length))
+        shard, start = self._locate(index)
+        return torch.from_numpy(shard.read(start, start + self.length))
+
+    def _locate(self, index: int) -> tuple[Shard, int]:
+        number = bisect_right(self._firsts, index) - 1
+        return self.shards.files[number], (index - self._firsts[number]) * self.stride
+
+
+def can_stack(datasets: Sequence[Any]) -> bool:
+    """Whether `stacked` can read them. A subclass may have its own idea of a window."""
+    return all(type(one) is Tokens and one.length == datasets[0].length for one in datasets)
+
+
+def stacked(windows: Sequence[tuple[Tokens, int]]) -> torch.Tensor:
+    """Each dataset's window at that index, as the rows of one tensor. It is quicker than reading
+    them one by one, since it makes one array and checks each shard once."""
+    starts: defaultdict[Shard, dict[int, int]] = defaultdict(dict)
+    for row, (dataset, index) in enumerate(windows):
+        shard, start = dataset._locate(index)
+        starts[shard][row] = start
+    batch = np.empty((len(windows), windows[0][0].length), np.int64)
+    for shard, its_starts in starts.items():
+        shard.read_into(batch, its_starts)
+    return torch.from_numpy(batch)
