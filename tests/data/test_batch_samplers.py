@@ -2,18 +2,21 @@
 
 import itertools
 import random
+import re
+from collections import defaultdict
 
 import feeding
 import numpy as np
 import pytest
+import ranks
 import torch
 import toy
 from feeding import Steps, batches, flat
-from torch.utils.data import BatchSampler, RandomSampler
+from torch.utils.data import BatchSampler, RandomSampler, SubsetRandomSampler
 
-from onward import Data
+from onward import Data, TrainingConf, setup
 from onward.callbacks import CosineSchedule
-from onward.errors import CheckpointError, InputError
+from onward.errors import CheckpointError, DivergenceWarning, InputError
 
 EXAMPLES = range(30)
 
@@ -62,14 +65,46 @@ def torchs():
     )
 
 
-SAMPLERS = [ByEpoch, Counting, InPlace, torchs, lambda: within_budget(EXAMPLES)]
+class Buckets:
+    """Its parts share a generator, and lie in containers."""
+
+    def __init__(self):
+        generator, self.parts = torch.Generator().manual_seed(0), defaultdict(list)
+        for start in (0, 10, 20):
+            self.parts["all"].append(SubsetRandomSampler(range(start, start + 10), generator))
+        self.records = [(f"{index}.png", index) for index in EXAMPLES]
+        self.tools = {"name": "buckets", "random": np.random.RandomState(0)}
+
+    def batches(self, epoch=None):
+        self.tools["random"].shuffle(self.records)
+        order = [self.records[at][1] for part in self.parts["all"] for at in part]
+        return [[0], *within_budget(order)]
+
+    def __iter__(self):
+        return iter(self.batches())
+
+
+def closure():
+    generator, order, calls = np.random.default_rng(0), np.arange(30), 0
+
+    def sampler(epoch):
+        nonlocal calls
+        calls += 1
+        generator.shuffle(order)
+        return within_budget(order, 40 + calls)
+
+    return sampler
+
+
+SAMPLERS = [ByEpoch, Counting, InPlace, torchs, Buckets, lambda: Buckets().batches, closure]
+SAMPLERS += [lambda: within_budget(EXAMPLES)]
 
 
 def plain_loop(sampler, epochs, per_step):
     found = []
     for epoch in range(epochs):
         getattr(sampler, "set_epoch", int)(epoch)
-        whole = list(sampler)
+        whole = list(sampler(epoch) if callable(sampler) else sampler)
         found += [whole[at : at + per_step] for at in range(0, len(whole), per_step)]
     return found
 
@@ -100,25 +135,58 @@ def test_the_global_generators_are_seeded_for_each_epoch(tmp_path):
     assert feeding.interrupted(make, tmp_path, [20, 30, 41], max_steps=50) == straight
 
 
-def test_a_resume_reads_no_earlier_epoch_of_a_sampler_without_memory(tmp_path):
+def test_a_resume_reads_no_earlier_epoch_of_a_sampler_without_memory(tmp_path, capsys):
     def sampler(epoch):
-        asked.append(epoch)
+        print(f"<{epoch}>")
         return [[0], [1, 2]]
 
     for last in (100, 101):
-        asked = []
+        capsys.readouterr()
         batches(Data(EXAMPLES, batches=sampler), max_steps=last, options={"run_dir": tmp_path})
-    assert asked == [0, 50]
+    assert re.findall(r"<(\d+)>", capsys.readouterr().out) == ["0", "50"]
+
+
+def test_a_sampler_that_keeps_an_iterator_is_read_in_order_only(tmp_path):
+    def make():
+        endless = itertools.cycle(range(7))
+        return Data(EXAMPLES, batches=lambda epoch: [[next(endless)] for _ in range(3)])
+
+    found = feeding.interrupted(make, tmp_path, [4, 8], max_epochs=5)
+    assert flat(flat(found)) == [step % 7 for step in range(15)]
+
+
+def test_a_sampler_that_does_not_repeat_itself_is_reported(tmp_path):
+    def fit(last):
+        data = Data(EXAMPLES, batches=[[0], [1], [last]])
+        batches(data, max_steps=last, options={"run_dir": tmp_path})
+
+    fit(1)
+    with pytest.warns(DivergenceWarning, match="other batches for epoch 0"):
+        fit(3)
+
+
+def test_every_validation_has_the_same_batches():
+    trainer, data = toy.dial(EXAMPLES), Data(EXAMPLES, batches=Buckets())
+    for _ in range(2):
+        assert [x.tolist() for x in trainer.predict(data, lambda model, x: x)] == list(Buckets())
+
+
+def test_ranks_with_other_batches_are_refused():
+    def main(rank):
+        setup(TrainingConf(device="cpu"))
+        batches(Data(EXAMPLES, batches=[[rank, 2]]))
+
+    assert all("each rank other batches" in str(error) for error in ranks.outcomes(2, main))
 
 
 def test_a_second_fit_and_a_replay_meet_the_same_batches(tmp_path):
     options = {"run_dir": tmp_path}
     trainer = feeding.trainer(
-        Data(EXAMPLES, batches=InPlace()), watcher := Steps(), options=options, save_network_freq=10
+        Data(EXAMPLES, batches=Buckets()), watcher := Steps(), options=options, save_network_freq=10
     )
     for trainer.conf.max_steps in (20, 35):
         trainer.fit()
-    expected = plain_loop(InPlace(), 3, 1)[:35]
+    expected = plain_loop(Buckets(), 3, 1)[:35]
     assert [*watcher.batches.values()] == expected
     replay = trainer.replay(24)
     assert replay.matches and [replay.indices] == expected[23]

@@ -17,7 +17,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from onward import Data, TrainingConf, setup
 from onward.data import Mixture
-from onward.errors import InputError
+from onward.errors import InputError, OnwardWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
 
@@ -86,7 +86,9 @@ LOADERS = {
         batch_sampler=td.BatchSampler(td.RandomSampler(EXAMPLES, generator=seeded()), 3, True),
     ),
     "stream": lambda: DataLoader(Counted(), 4, collate_fn=doubled),
-    "stateful, shuffled": lambda: StatefulDataLoader(EXAMPLES, 4, shuffle=True),
+    "stateful, shuffled": lambda: StatefulDataLoader(
+        EXAMPLES, 4, sampler=td.RandomSampler(EXAMPLES, generator=seeded())
+    ),
     "stateful stream": lambda: StatefulDataLoader(Counted(), 4, collate_fn=doubled),
     "stateful dataset": lambda: StatefulDataLoader(Counts(), 4, shuffle=True),
     "stateful Hugging Face": lambda: StatefulDataLoader(rows(), 4, collate_fn=ids, drop_last=True),
@@ -130,6 +132,42 @@ def test_a_stateful_loader_keeps_its_workers_and_resumes_inside_a_batch(tmp_path
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stateful_loader_over_a_stream_without_a_state_is_replayed(tmp_path, workers):
+    class Plain(td.IterableDataset):
+        def __iter__(self):
+            return iter(range(22))
+
+    def make():
+        return StatefulDataLoader(Plain(), 4, num_workers=workers)
+
+    settings = {"max_epochs": 2, "batch_size": 4, "save_network_freq": 2}
+    with pytest.warns(OnwardWarning, match="replayed"):
+        assert feeding.interrupted(make, tmp_path, [2, 5, 6, 9], **settings) == plain_loop(make, 2)
+
+
+def test_a_stateful_loader_uses_the_state_of_its_streams_iterator(tmp_path):
+    class Cursor(Counted):
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if self.place == 22:
+                raise StopIteration
+            self.place += 1
+            return self.place
+
+    class Source(td.IterableDataset):
+        def __iter__(self):
+            return Cursor()
+
+    def make():
+        return StatefulDataLoader(Source(), 4)
+
+    found = feeding.interrupted(make, tmp_path, [2, 5, 6, 9], max_epochs=2, batch_size=4)
+    assert found == plain_loop(make, 2)
+
+
 def test_shuffle_is_onwards_own_and_data_adds_to_a_loader():
     settings = {"max_epochs": 2, "batch_size": 4}
     assert batches(DataLoader(EXAMPLES, 4, shuffle=True), **settings) == batches(
@@ -138,6 +176,8 @@ def test_shuffle_is_onwards_own_and_data_adds_to_a_loader():
     assert batches(Data(DataLoader(EXAMPLES, 4), transform=operator.neg), **settings)[0] == [
         [0, -1, -2, -3]
     ]
+    stateful = StatefulDataLoader(EXAMPLES, 4, shuffle=True)
+    assert batches(stateful, **settings) == batches(EXAMPLES, **settings)
     mixture = Mixture({"only": EXAMPLES})
     assert batches(DataLoader(mixture, 32), max_steps=2) == batches(mixture, max_steps=2)
 
@@ -206,6 +246,12 @@ class Moving(DataLoader):
             lambda: DataLoader(EXAMPLES, 32, num_workers=1, multiprocessing_context="spawn"),
             "multiprocessing_context",
         ),
+        (
+            lambda: DataLoader(Mixture({"a": EXAMPLES}), 32, sampler=[0]),
+            "Mixture has its own order",
+        ),
+        (lambda: DataLoader(EXAMPLES, 32, sampler=iter([0])), "iterator as its sampler"),
+        (lambda: StatefulDataLoader(Counts(), batch_sampler=[[0]]), "dataset with a state"),
         (lambda: Moving(EXAMPLES, 32), "Moving has an __iter__ of its own"),
         (lambda: Data(DataLoader(EXAMPLES, 32), shuffle=True), "Give shuffle to the DataLoader"),
     ],

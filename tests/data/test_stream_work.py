@@ -96,6 +96,37 @@ def test_a_resume_reads_little_again_and_the_state_is_seldom_copied(tmp_path, bu
     assert fit(toy.At(991, toy.crash)).reads <= (4 * buffer if buffer else 4 * 34)
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_what_a_callback_sets_in_a_stream_survives_an_unplanned_save(tmp_path, in_place):
+    class Strided(Stateful):
+        def __init__(self):
+            self.stride = np.ones(1, int)
+
+        def __iter__(self):
+            while True:
+                self.place += self.stride.item()
+                yield self.place
+
+        def state_dict(self):
+            return {"place": self.place, "stride": self.stride}
+
+        def load_state_dict(self, state):
+            vars(self).update(state)
+
+    def fit(watcher, *callbacks, **options):
+        def widen(run):
+            stream.stride.fill(3) if in_place else setattr(stream, "stride", np.full(1, 3))
+
+        stream, others = Strided(), [toy.At(5, widen), *callbacks]
+        feeding.trainer(stream, watcher, *others, max_steps=15, options=options).fit()
+
+    fit(straight := feeding.Steps())
+    with pytest.raises(SystemExit):
+        fit(resumed := feeding.Steps(), toy.At(12, feeding.terminate), run_dir=tmp_path)
+    fit(resumed, run_dir=tmp_path)
+    assert resumed.batches == straight.batches and straight.batches[15][0][0] > 15 * 32
+
+
 def test_a_stream_without_a_state_is_replayed_through_the_buffer(tmp_path):
     def make():
         return Data(Plain(50), shuffle_buffer=8)

@@ -2,12 +2,20 @@
 
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
+
+from onward.errors import InputError
 
 
 def is_indexed(dataset: Any) -> bool:
     indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
     return indexed and not isinstance(dataset, IterableDataset)
+
+
+def refuse_a_tuple_of_tensors(dataset: Any) -> None:
+    if type(dataset) is tuple and dataset and all(map(torch.is_tensor, dataset)):
+        raise InputError("Pass a tuple of tensors as torch.utils.data.TensorDataset(*tensors).")
 
 
 def has_state(thing: Any) -> bool:

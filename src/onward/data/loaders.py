@@ -1,8 +1,15 @@
 """Taking a DataLoader apart. Onward batches the data itself, so that it can resume exactly."""
 
-from typing import Any
+from collections.abc import Iterator, Sized
+from typing import Any, cast
 
-from torch.utils.data import DataLoader, RandomSampler, SequentialSampler, default_collate
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
 from onward.data.kinds import has_state, is_indexed
 from onward.data.mixing.mixture import Mixture
@@ -15,14 +22,13 @@ ITS_OPTIONS = ("collate_fn", "shuffle", "order", "batches", "drop_last", "batch_
 def options_of(loader: DataLoader[Any]) -> dict[str, Any]:
     """The arguments of Data that give the loader's batches."""
     by_its_state = _resumes_by_its_state(loader)
-    _refuse_what_cannot_be_honoured(loader, has_own_workers=by_its_state)
+    _refuse_what_cannot_be_honoured(loader, by_its_state=by_its_state)
     options = {
         "dataset": LoaderStream(loader) if by_its_state else loader.dataset,
         "collate_fn": None if loader.collate_fn is default_collate else loader.collate_fn,
         "drop_last": loader.drop_last,
     }
-    unsampled = loader.batch_size is not None and not is_indexed(loader.dataset)
-    if by_its_state or unsampled:
+    if by_its_state or not is_indexed(loader.dataset):
         return options | {"batch_size": loader.batch_size}
     if loader.batch_size is None or (order := _as_order(loader)) is None:
         return options | {"batches": loader.batch_sampler}
@@ -33,26 +39,34 @@ def _resumes_by_its_state(loader: DataLoader[Any]) -> bool:
     """A StatefulDataLoader does, unless its data can do without: following the position instead
     holds for any workers and ranks, and for the dataset's random numbers too."""
     needs_it = not is_indexed(loader.dataset) or has_state(loader.dataset)
-    needs_it |= has_state(loader.sampler) and not hasattr(loader.sampler, "num_replicas")
+    needs_it |= has_state(loader.sampler) and not _is_distributed(loader.sampler)
     mixed = isinstance(loader.dataset, Mixture)
-    return has_state(loader) and needs_it and not mixed and loader.batch_size is not None
+    return has_state(loader) and needs_it and not mixed
+
+
+def _is_distributed(sampler: Any) -> bool:
+    return isinstance(sampler, DistributedSampler) or getattr(sampler, "num_replicas", 1) > 1
 
 
 def _as_order(loader: DataLoader[Any]) -> dict[str, Any] | None:
     """None for a sampler that may remember earlier epochs, or differ in length between them."""
     sampler: Any = loader.sampler
-    if hasattr(sampler, "num_replicas"):
+    if _is_distributed(sampler):
         return {"order": sampler}
-    if type(sampler) not in (SequentialSampler, RandomSampler):
+    kind = type(sampler)
+    # torchdata's makes itself a generator, and takes the loader's if that has one.
+    of_torchdata = kind.__name__ == "RandomSampler" and kind.__module__.startswith("torchdata.")
+    if kind not in (SequentialSampler, RandomSampler) and not of_torchdata:
         return None
-    if not len(sampler) == len(sampler.data_source) == len(loader.dataset):  # type: ignore[arg-type]
+    if not len(sampler) == len(sampler.data_source) == len(cast(Sized, loader.dataset)):
         return None
-    if type(sampler) is SequentialSampler:
+    if kind is SequentialSampler:
         return {"shuffle": False}
-    return None if sampler.replacement or sampler.generator is not None else {"shuffle": True}
+    generator = loader.generator if of_torchdata else sampler.generator
+    return None if sampler.replacement or generator is not None else {"shuffle": True}
 
 
-def _refuse_what_cannot_be_honoured(loader: DataLoader[Any], *, has_own_workers: bool) -> None:
+def _refuse_what_cannot_be_honoured(loader: DataLoader[Any], *, by_its_state: bool) -> None:
     kind, reason = type(loader), None
     if not has_state(loader) and kind.__iter__ is not DataLoader.__iter__:
         reason = "has an __iter__ of its own, which would never run. Pass the plain DataLoader"
@@ -61,9 +75,20 @@ def _refuse_what_cannot_be_honoured(loader: DataLoader[Any], *, has_own_workers:
             "has batch_size=None. If each example is a whole batch, give it batch_size=1 and "
             "collate_fn=operator.itemgetter(0)"
         )
+    elif isinstance(loader.dataset, Mixture) and not (
+        loader.batch_size and type(loader.sampler) is SequentialSampler
+    ):
+        reason = "has a sampler or a batch_sampler, but a Mixture has its own order. Leave it out"
+    elif isinstance(loader.sampler, Iterator):
+        reason = "has an iterator as its sampler, good for one epoch. Pass what makes it"
+    elif by_its_state and loader.batch_size is None:
+        reason = (
+            "has a batch_sampler and a dataset with a state, and Onward can keep only one of the "
+            "two. Let the dataset's examples follow from their indices, and remove its state_dict"
+        )
     elif loader.num_workers and not loader.in_order:
         reason = "has in_order=False, so its order would depend on timing. Leave that out"
-    elif has_own_workers or not loader.num_workers:
+    elif by_its_state or not loader.num_workers:
         return
     elif loader.worker_init_fn is not None:
         reason = (

@@ -12,6 +12,7 @@ class Ramp:
     def __init__(self, size: int, changes: Iterable[tuple[int, int]] = ()) -> None:
         sizes = dict(sorted({0: size, **dict(changes)}.items()))
         self._steps, self._sizes, self._totals = [*sizes], [*sizes.values()], [0]
+        self.largest = max(self._sizes)
         for first, end in pairwise(sizes):
             self._totals.append(self._totals[-1] + (end - first) * sizes[first])
 

@@ -1,17 +1,24 @@
 """The attributes of a dataset that a callback may set, as a curriculum does."""
 
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
+from operator import is_
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from onward.data.spec import Data
 from onward.torchutil.tree import digest
 
+_ROOTS = ("dataset", "collate_fn", "transform")
 _MOST_PLACES = 4096
+_MOST_PLACES_WATCHED = 256
 _MOST_ITEMS = 64  # A longer list holds examples, not settings.
 _MOST_CHARACTERS = 4096
 
@@ -35,7 +42,7 @@ class DataSettings:
         self._built = {path: _look(place.value) for path, place in self._built_places.items()}
 
     def _places(self) -> dict[str, _Place]:
-        return dict(islice(_walk(self._data), _MOST_PLACES))
+        return dict(islice(_walk({key: getattr(self._data, key) for key in _ROOTS}), _MOST_PLACES))
 
     def changes(self) -> Changes:
         looks = {path: _look(place.value) for path, place in self._places().items()}
@@ -70,6 +77,36 @@ class DataSettings:
             yield assigned
 
 
+class Watch:
+    """Tells whether anything near a stream was assigned, quickly enough to ask at every step."""
+
+    def __init__(self, stream: Any) -> None:
+        places = islice(_walk({"": stream}), _MOST_PLACES_WATCHED)
+        objects = [stream, *(place.value for _, place in places)]
+        holders = [vars(o) if type(o).__dictoffset__ and _children(o) else o for o in objects]
+        self._holders = [h for h in holders if isinstance(h, dict | list) and len(h) <= _MOST_ITEMS]
+        self._holders += [getattr(stream, "__dict__", {})]  # It may have no attribute yet.
+        self._arrays = [o for o in objects if _is_a_small_array(o)]
+        self.reset()
+
+    def _look(self) -> tuple[list[Any], list[Any]]:
+        items = (h.values() if isinstance(h, dict) else h[:_MOST_ITEMS] for h in self._holders)
+        return [*chain.from_iterable(items)], [array.tolist() for array in self._arrays]
+
+    def reset(self) -> None:
+        self._values, self._numbers = self._look()
+
+    def saw_a_change(self) -> bool:
+        values, numbers = self._look()
+        same = len(values) == len(self._values) and all(map(is_, values, self._values))
+        return not same or numbers != self._numbers
+
+
+def _is_a_small_array(value: Any) -> bool:
+    on_host = isinstance(value, np.ndarray) or (isinstance(value, torch.Tensor) and value.is_cpu)
+    return on_host and math.prod(value.shape) <= _MOST_ITEMS
+
+
 @contextmanager
 def _reporting(
     kind: Any, watched: Mapping[tuple[int, Any], str], assigned: set[str]
@@ -102,10 +139,9 @@ def _look(value: Any) -> str | int:
     return id(value)
 
 
-def _walk(data: Data) -> Iterator[tuple[str, _Place]]:
+def _walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, _Place]]:
     """The nearest first."""
-    pending = deque([("dataset", data.dataset), ("collate_fn", data.collate_fn)])
-    pending.append(("transform", data.transform))
+    pending = deque(roots.items())
     seen = set()
     while pending:
         path, holder = pending.popleft()

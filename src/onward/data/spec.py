@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader
 
 from onward.checks import whole_number
 from onward.data import loaders
-from onward.data.kinds import is_indexed
+from onward.data.kinds import is_indexed, refuse_a_tuple_of_tensors
 from onward.data.mixing.mixture import Mixture
 from onward.errors import InputError
 
@@ -71,8 +70,7 @@ class Data:
 
     def _check_dataset(self) -> None:
         dataset = self.dataset
-        if type(dataset) is tuple and dataset and all(map(torch.is_tensor, dataset)):
-            raise InputError("Pass a tuple of tensors as torch.utils.data.TensorDataset(*tensors).")
+        refuse_a_tuple_of_tensors(dataset)
         known = is_indexed(dataset) or self.is_stream or self.is_mixture
         if isinstance(dataset, str | bytes | dict) or not known:
             raise InputError(

@@ -4,7 +4,9 @@ import copy
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from onward.data.kinds import has_state
+from onward.data.kinds import has_state, is_indexed
+from onward.errors import warn
+from onward.torchutil.tree import leaves
 
 
 class LoaderStream:
@@ -34,6 +36,11 @@ class LoaderStream:
 
     def _examples(self) -> Iterator[Any]:
         to_skip, self._since = self._since, 0
+        if to_skip and not self._known:
+            warn(
+                "The StatefulDataLoader's stream has no state_dict, so it is replayed: "
+                f"{to_skip} examples. That is exact if it yields the same examples each time."
+            )
         batches, self._running = iter(self._loader), True
         self._note_state()
         for batch in batches:
@@ -44,15 +51,20 @@ class LoaderStream:
                     yield example
             if self._known_is_wanted:
                 self._note_state()
-        self._note_state()
+        self._note_state(ended=True)
 
-    def _note_state(self) -> None:
-        self._known, self._since = copy.deepcopy(self._loader.state_dict()), 0
+    def _note_state(self, *, ended: bool = False) -> None:
+        state, dataset = self._loader.state_dict(), self._loader.dataset
         self._inside_a_batch = self._known_is_wanted = False
+        if is_indexed(dataset) or has_state(dataset) or _has_an_iterators_state(state):
+            self._known, self._since = copy.deepcopy(state), 0
+        elif ended:  # The loader would skip ahead by itself, but 0.11 then miscounts its batches.
+            self._since = 0
 
     def state_dict(self) -> dict[str, Any]:
         dataset = self._loader.dataset
-        if not (self._running or self._known):  # Asking the loader now would start its workers.
+        # Asking the loader before it runs would start its workers.
+        if not (self._running or self._known or self._since):
             return {"dataset": dataset.state_dict() if has_state(dataset) else None}
         if self._running and not self._inside_a_batch:
             self._note_state()
@@ -65,3 +77,7 @@ class LoaderStream:
         self._known, self._since = state.get("loader", {}), state.get("since", 0)
         self._loader.load_state_dict(copy.deepcopy(self._known))
         self._running = False
+
+
+def _has_an_iterators_state(state: Mapping[str, Any]) -> bool:
+    return any("dataset_iter_state" in path and leaf is not None for path, leaf in leaves(state))

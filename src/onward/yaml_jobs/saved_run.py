@@ -12,7 +12,7 @@ from omegaconf import DictConfig
 from onward.callbacks import PerformanceCallback
 from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.store import Store, locate
-from onward.data.indexed.batch_sampler import SamplerEpochs
+from onward.data.indexed.batch_sampler import epochs_of
 from onward.data.indexed.order import Order
 from onward.data.spec import Data, as_named_data
 from onward.errors import InputError, warn
@@ -107,7 +107,7 @@ def _repeated(data: Data, config: DictConfig, batches: int) -> Data:
         examples = list(islice(data.dataset, batches * size))
         data = replace(data, dataset=examples, per_rank=None, shuffle_buffer=None)
     if data.batches is not None:
-        epoch = SamplerEpochs(data, config.training.seed)[0]
+        epoch = epochs_of(data, config.training.seed, training=False).first
         first = [epoch.indices[a:b] for a, b in pairwise(epoch.bounds[: batches + 1])]
         return replace(data, batches=[*islice(cycle(first), batches)])
     order = Order(data, config.training.seed, shuffle=bool(data.shuffle))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sized
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch.utils.data import BatchSampler
@@ -13,10 +14,16 @@ from onward.data.shuffle import Indices
 from onward.data.spec import Data
 from onward.errors import InputError
 from onward.torchutil import rng
+from onward.torchutil.tree import digest
 
 # An epoch is read whole. Past its sampler's len(), it is taken for endless at this many indices
 # more than this many times the dataset.
 _SPARE_INDICES, _MOST_PASSES = 2**22, 10
+
+WHOLE = (
+    "Onward divides each step between the ranks itself, so every rank needs all batches. Build the "
+    "sampler as for one rank, with one seed, and make grad_agg_freq a multiple of the ranks."
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Batches:
     indices: Indices
     bounds: Indices
     """Where each batch begins in `indices`, and where the last one ends."""
+    digest: str
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
@@ -31,42 +39,46 @@ class Batches:
 
 class SamplerEpochs:
     def __init__(self, data: Data, seed: int) -> None:
-        self._sampler, self._size, self._seed = data.batches, len(data.dataset), seed
+        self._sampler, self._size, self.seed = data.batches, len(data.dataset), seed
         self._parts = samplers_in(self._sampler, data.dataset)
         if shared := [part for part in self._parts if samplers.gives_a_share(part)]:
             raise InputError(
-                f"The {type(shared[0]).__name__} gives each rank its own share of the batches, but "
-                "Onward divides each step between the ranks itself. Build it with num_replicas=1 "
-                "and rank=0, and make grad_agg_freq a multiple of the number of ranks."
+                f"The {type(shared[0]).__name__} gives each rank its own share. {WHOLE}"
             )
-        self._memory = SamplerMemory(self._parts, data.dataset)
+        self.memory = SamplerMemory(self._sampler, data.dataset)
         self._epoch, self._batches = 0, self._read(0)
-        self.fixed_length = len(self._batches) if _has_a_fixed_length(self._sampler) else None
+        self.first = self._batches
+        self.fixed_length = len(self.first) if _has_a_fixed_length(self._sampler) else None
 
     def __getitem__(self, epoch: int) -> Batches:
         if epoch < self._epoch:
-            self._memory.clear()
+            if not self.memory.can_undo:
+                raise InputError(
+                    f"The batch sampler keeps an iterator, so it can't go back to epoch {epoch}. "
+                    "Build it again."
+                )
+            self.memory.undo()
             self._epoch, self._batches = 0, self._read(0)
-        while self._epoch < epoch:  # A sampler that remembers goes through every epoch.
-            following = self._epoch + 1 if self._memory else epoch
+        while self._epoch < epoch:
+            following = self._epoch + 1 if self.memory else epoch
             self._epoch, self._batches = following, self._read(following)
         return self._batches
 
     def _read(self, epoch: int) -> Batches:
         sampler: Any = self._sampler
-        with self._memory.in_use():
-            rng.seed_all(rng.derive(self._seed, rng.Purpose.SHUFFLE, epoch))
+        rng.seed_all(rng.derive(self.seed, rng.Purpose.SHUFFLE, epoch))
+        with self.memory.watching():
             for part in reversed(self._parts):
                 if hasattr(part, "set_epoch"):
                     part.set_epoch(epoch)
-            batches = self._listed(
-                sampler if isinstance(sampler, Iterable) else sampler(epoch), epoch
-            )
+            given = sampler if isinstance(sampler, Iterable) else sampler(epoch)
+            batches = self._listed(given, epoch)
         if not batches:
             raise InputError(f"The batch sampler gave no batch for epoch {epoch}.")
         indices = np.concatenate(batches, dtype=np.int64, casting="same_kind")
         samplers.check_range(indices, self._size, "The batch sampler", epoch)
-        return Batches(indices, np.cumsum([0, *map(len, batches)]))
+        bounds = np.cumsum([0, *map(len, batches)])
+        return Batches(indices, bounds, digest([indices, bounds]))
 
     def _listed(self, given: Iterable[Any], epoch: int) -> list[Indices]:
         batches: list[Indices] = []
@@ -86,6 +98,22 @@ class SamplerEpochs:
                     f"dataset of {self._size:,}. Let it end after one epoch, and set max_steps."
                 )
         return batches
+
+
+_in_training: WeakKeyDictionary[Data, SamplerEpochs] = WeakKeyDictionary()
+
+
+def epochs_of(data: Data, seed: int, *, training: bool) -> SamplerEpochs:
+    """A further fit goes on with the sampler where it is. Every validation finds it as built."""
+    if not training:
+        epochs = SamplerEpochs(data, seed)
+        epochs.memory.undo()
+        return epochs
+    if data in _in_training and _in_training[data].seed != seed:
+        _in_training.pop(data).memory.undo()
+    if data not in _in_training:
+        _in_training[data] = SamplerEpochs(data, seed)
+    return _in_training[data]
 
 
 def _stated_length(sampler: Any) -> int:

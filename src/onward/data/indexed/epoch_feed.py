@@ -5,13 +5,12 @@ from typing import Any
 
 from onward.data.batching import Batching
 from onward.data.indexed.contents import files_of
-from onward.data.indexed.epochs import Epochs, Origin, place_of_parent
+from onward.data.indexed.epochs import Epochs, Origin, check_a_step_fits, place_of_parent
 from onward.data.indexed.feed import IndexedFeed
 from onward.data.indexed.order import Order
 from onward.data.indexed.samplers import check_ranks_agree
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
-from onward.errors import InputError
 
 
 class EpochFeed(IndexedFeed):
@@ -37,12 +36,8 @@ class EpochFeed(IndexedFeed):
 
     def _drop_last(self) -> None:
         batching = self._batching
-        most = max([batching.batches, *batching.schedule.values()]) if batching.training else 1
-        if self._length < (unit := most * batching.batch_size):
-            raise InputError(
-                f"drop_last leaves nothing of {self._length} examples, because a step takes "
-                f"{unit}. Lower batch_size or grad_agg_freq, or keep the last step."
-            )
+        unit = batching.step_sizes.largest if batching.training else batching.batch_size
+        check_a_step_fits(self._length, unit, "examples")
         if not batching.schedule:  # Otherwise it differs from epoch to epoch.
             self._length -= self._length % unit
 

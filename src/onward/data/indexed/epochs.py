@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from onward.data.ramp import Ramp
+from onward.errors import InputError
 
 
 class Origin(NamedTuple):
@@ -60,11 +61,22 @@ class Epochs:
         return self._stages[-1].steps_for(epochs)
 
 
+def check_a_step_fits(length: int, step_size: int, unit: str) -> None:
+    if length < step_size:
+        raise InputError(
+            f"drop_last leaves nothing of {length} {unit}, because a step takes {step_size}. Lower "
+            "batch_size or grad_agg_freq, or keep the last step."
+        )
+
+
 def place_of_parent(parent: Mapping[str, Any], step: int, position: Any) -> tuple[int, int]:
     """The epoch, and the examples used of it, at `step` of a run with the identity `parent`."""
     if "epoch_length" not in parent:
         return (position["epoch"], position.get("start", 0)) if position else (0, 0)
-    origin, drop_last = parent.get("origin") and Origin(*parent["origin"]), "drop_last" in parent
+    origin, drop_last = (
+        parent.get("origin") and Origin(*parent["origin"]),
+        parent.get("drop_last", False),
+    )
     epochs = Epochs(parent["epoch_length"], Ramp.of(parent), drop_last=drop_last, origin=origin)
     return epochs.locate(step)[:2]
 

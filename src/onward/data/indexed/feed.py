@@ -82,7 +82,7 @@ class IndexedFeed(ABC):
                 return
 
     def _divide(self, step: int, examples: int) -> tuple[int, Passes]:
-        """The number of batches of the step that was selected last, and this rank's passes."""
+        """A step's number of batches, and this rank's passes."""
         return self._evenly(self._batching.batch_counts.size(step), examples)
 
     def _divide_evenly(self, full_step: int, examples: int) -> tuple[int, Passes]:

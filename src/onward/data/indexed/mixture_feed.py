@@ -74,12 +74,12 @@ class MixtureFeed(IndexedFeed):
 
     def origin_of_fork(self, parent: Mapping[str, Any], step: int, position: Any) -> Any:
         """Each source that the parent had goes on where it stood, whatever the weights are now."""
-        if not (kept := self._kept_from(parent)):
+        if "weights" not in parent:
             return {**_FROM_THE_START, "step": step}
         origin = parent.get("origin", _FROM_THE_START)
         blend = Blend(parent["weights"], origin["drawn"])
         drawn = blend.drawn(_position(step, Ramp.of(parent), origin))
-        kept += self._weights.keys() & parent["weights"].keys()
+        kept = {*self._kept_from(parent), *(self._weights.keys() & parent["weights"].keys())}
         return {"step": step, "drawn": {path: drawn[path] for path in sorted(kept)}}
 
 

@@ -7,14 +7,13 @@ from itertools import pairwise
 from typing import Any
 
 from onward.data.batching import Batching, Steps
-from onward.data.indexed.batch_sampler import SamplerEpochs
+from onward.data.indexed.batch_sampler import WHOLE, epochs_of
 from onward.data.indexed.contents import files_of
-from onward.data.indexed.epochs import Epochs, place_of_parent
+from onward.data.indexed.epochs import Epochs, check_a_step_fits, place_of_parent
 from onward.data.indexed.feed import IndexedFeed, Passes
-from onward.data.indexed.samplers import check_ranks_agree
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
-from onward.errors import InputError
+from onward.errors import DivergenceWarning, InputError, warn
 
 # A run's length is counted in advance only if that takes seconds. An epoch costs about as much as
 # a thousand indices.
@@ -24,15 +23,16 @@ _MOST_INDICES_COUNTED, _COST_OF_AN_EPOCH = 20_000_000, 1000
 class SamplerFeed(IndexedFeed):
     def __init__(self, data: Data, batching: Batching) -> None:
         super().__init__(data, data.dataset, batching)
-        self._sampler = SamplerEpochs(data, batching.seed)
-        first = self._sampler[0]
-        check_ranks_agree(data.dataset, first.indices, batching.world, refuse=True)
-        self._first_batches, self._first_examples = len(first), len(first.indices)
+        self._sampler = epochs_of(data, batching.seed, training=batching.training)
+        if len(set(batching.world.gather(self._sampler.first.digest))) > 1:
+            raise InputError(f"The batch sampler gives each rank other batches. {WHOLE}")
         self._drop_last = data.drop_last and batching.training
         self._counted: dict[int, int] = {}
         self._origin = batching.origin or (0, 0, 0)
-        self._enter(*self._origin)
+        self._steps = range(0)
+        """Those of the epoch that was entered last."""
         if self._sampler.fixed_length is not None:
+            self._enter(*self._origin)
             self.steps_per_epoch = self._epochs.steps_each
 
     def _enter(self, step: int, epoch: int, start: int) -> None:
@@ -43,12 +43,8 @@ class SamplerFeed(IndexedFeed):
                 f"The batch sampler gave {self._counted[epoch]} batches for epoch {epoch} when the "
                 f"steps of max_epochs were counted, and now {length}. Set max_steps instead."
             )
-        if self._drop_last and length < (
-            most := max([batching.batches, *batching.schedule.values()])
-        ):
-            raise InputError(
-                f"drop_last leaves nothing of {length} batches, because a step takes {most}."
-            )
+        if self._drop_last:
+            check_a_step_fits(length, batching.batch_counts.largest, "batches")
         first = int(self._sampler[epoch].bounds.searchsorted(start)) if start else 0
         regular = Epochs(length, batching.batch_counts, drop_last=self._drop_last)
         origin = regular.origin_at(step, epoch, first)
@@ -60,18 +56,22 @@ class SamplerFeed(IndexedFeed):
         self._epoch, self._length = epoch, length
         self._steps = range(step, self._epochs.steps_for(epoch + 1))
 
-    def _select(self, step: int) -> tuple[int, int, int, bool]:
-        if step < self._steps.start:
+    def _locate(self, step: int) -> tuple[int, list[int], bool]:
+        """A step's epoch, the bounds of its batches in that, and whether it ends the epoch."""
+        if not self._steps or step < self._steps.start:
             self._enter(*self._origin)
         while step >= self._steps.stop:
             self._enter(self._steps.stop, self._epoch + 1, 0)
         epoch, first, batches, ends_epoch = self._epochs.locate(step)
-        self._bounds = self._sampler[epoch].bounds[first : first + batches + 1].tolist()
-        return epoch, self._bounds[0], self._bounds[-1] - self._bounds[0], ends_epoch
+        return epoch, self._sampler[epoch].bounds[first : first + batches + 1].tolist(), ends_epoch
+
+    def _select(self, step: int) -> tuple[int, int, int, bool]:
+        epoch, bounds, ends_epoch = self._locate(step)
+        return epoch, bounds[0], bounds[-1] - bounds[0], ends_epoch
 
     def _divide(self, step: int, examples: int) -> tuple[int, Passes]:
-        first = self._bounds[0]
-        batches = [(start - first, stop - start) for start, stop in pairwise(self._bounds)]
+        _, bounds, _ = self._locate(step)
+        batches = [(start - bounds[0], stop - start) for start, stop in pairwise(bounds)]
         return len(batches), self._batching.at(step).passes(batches)
 
     def _indices(self, epoch: int, start: int, stop: int) -> Indices:
@@ -84,18 +84,37 @@ class SamplerFeed(IndexedFeed):
     def steps(self, first: int, last: int | None, position: Any = None) -> Steps:
         if position:
             self._enter(first, position["epoch"], position["start"])
+            self._check_epoch(position, first)
         with closing(super().steps(first, last)) as steps:
             for data in steps:
-                start = 0 if data.ends_epoch else data.start + data.examples
-                data.position = {"epoch": data.epoch + data.ends_epoch, "start": start}
+                data.position = {"epoch": data.epoch + 1, "start": 0}
+                if not data.ends_epoch:
+                    start, known = data.start + data.examples, self._sampler[data.epoch].digest
+                    data.position = {"epoch": data.epoch, "start": start, "digest": known}
                 yield data
 
+    def _check_epoch(self, position: Mapping[str, Any], step: int) -> None:
+        """The next batch alone may be the same by design, as a first bucket often is."""
+        epoch, is_forks_first = position["epoch"], step == self._origin[0]
+        if (
+            "digest" in position
+            and not is_forks_first
+            and position["digest"] != self._sampler[epoch].digest
+        ):
+            warn(
+                f"The batch sampler gives other batches for epoch {epoch} than before step {step}, "
+                "so this run skips or repeats examples. Let them follow from the epoch's number.",
+                DivergenceWarning,
+            )
+
     def steps_for(self, epochs: int) -> int | None:
-        self._enter(*self._origin)
         if self._sampler.fixed_length is not None:
+            self._enter(*self._origin)
             return self._epochs.steps_for(epochs)
-        if epochs * (self._first_examples + _COST_OF_AN_EPOCH) > _MOST_INDICES_COUNTED:
+        cost = epochs * (len(self._sampler.first.indices) + _COST_OF_AN_EPOCH)
+        if cost > _MOST_INDICES_COUNTED or not self._sampler.memory.can_undo:
             return None
+        self._enter(*self._origin)
         while True:
             self._counted[self._epoch] = self._length
             if self._epoch + 1 >= epochs:
@@ -107,7 +126,7 @@ class SamplerFeed(IndexedFeed):
         return {
             "order": "batches",
             "dataset_length": len(self._data.dataset),
-            "first_epoch_batches": self._first_batches,
+            "first_epoch_batches": len(self._sampler.first),
             "drop_last": self._drop_last,
         } | ({"files": files} if files else {})
 

@@ -1,23 +1,29 @@
 """What a sampler carries from one epoch into the next: a generator, a counter, a shuffled list.
 
-It is kept here, and the sampler is left as it was built, so any epoch can be reached again.
+If it carries nothing, any epoch can be read directly. Otherwise the epochs are read in order, and
+going back means undoing what that has changed.
 """
 
-import pickle
+import io
 import random
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from numbers import Number
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from operator import is_
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from onward.data.kinds import is_indexed
+from onward.torchutil.tree import digest
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
-_MISSING = object()
+_CONTAINERS = (dict, list, set, deque)
+_CONSTANTS = frozenset({int, float, bool, str, bytes, range, type(None)})
+_LARGEST_ARRAY = 2**28  # In bytes. A larger one holds examples, not their order.
 
 
 def samplers_in(sampler: Any, dataset: Any) -> list[Any]:
@@ -32,60 +38,104 @@ def samplers_in(sampler: Any, dataset: Any) -> list[Any]:
 
 
 class SamplerMemory:
-    def __init__(self, samplers: list[Any], dataset: Any) -> None:
-        self._samplers, self._dataset = samplers, dataset
-        self._carried: list[dict[str, Any]] = [{} for _ in samplers]
+    def __init__(self, sampler: Any, dataset: Any) -> None:
+        self._sampler, self._dataset = sampler, dataset
+        self._as_built: dict[int, tuple[Any, Any]] = {}
+        self.can_undo = True
+        """An iterator that the sampler keeps can neither be looked into nor be put back."""
 
     def __bool__(self) -> bool:
-        return any(self._carried)
-
-    def clear(self) -> None:
-        self._carried = [{} for _ in self._samplers]
+        return bool(self._as_built) or not self.can_undo
 
     @contextmanager
-    def in_use(self) -> Iterator[None]:
-        """In the block, the samplers are as the last block left them."""
-        built = [_Built(vars(sampler), self._dataset) for sampler in self._samplers]
-        for sampler, carried in zip(self._samplers, self._carried, strict=True):
-            vars(sampler).update(carried)
+    def watching(self) -> Iterator[None]:
+        """Only what changes in the block counts, and not what a callback sets in between."""
+        things = self._reachable()
+        self.can_undo &= not any(isinstance(thing, Iterator) for thing in things)
+        before = [(thing, state) for thing in things if (state := _state(thing)) is not None]
         try:
             yield
         finally:
-            self._carried = [attributes.put_back() for attributes in built]
+            for thing, state in before:
+                if id(thing) not in self._as_built and not _same(thing, state):
+                    self._as_built[id(thing)] = thing, state
+
+    def undo(self) -> None:
+        for thing, state in self._as_built.values():
+            _put_back(thing, state)
+        self._as_built = {}
+
+    def _reachable(self) -> list[Any]:
+        found, seen = [self._sampler], {id(self._sampler), id(self._dataset)}
+        for thing in found:
+            for part in _parts(thing):
+                if type(part) not in _CONSTANTS and id(part) not in seen and _may_matter(part):
+                    seen.add(id(part))
+                    found.append(part)
+        return found
 
 
-class _Built:
-    """An object's attributes as they are now."""
-
-    def __init__(self, attributes: dict[str, Any], dataset: Any) -> None:
-        self._attributes, self._values = attributes, dict(attributes)
-        self._pickled = {
-            name: pickle.dumps(value)
-            for name, value in attributes.items()
-            if value is not dataset and _may_be_memory(value)
-        }
-
-    def put_back(self) -> dict[str, Any]:
-        """Returns the values that had changed."""
-        changed = {name: now for name, now in self._attributes.items() if self._differs(name, now)}
-        for name in changed:
-            if name in self._pickled:  # It may have changed in place.
-                self._attributes[name] = pickle.loads(self._pickled[name])
-            elif name in self._values:
-                self._attributes[name] = self._values[name]
-            else:
-                del self._attributes[name]
-        return changed
-
-    def _differs(self, name: str, value: Any) -> bool:
-        if name in self._pickled and _may_be_memory(value):
-            return pickle.dumps(value) != self._pickled[name]
-        return value is not self._values.get(name, _MISSING)
+def _may_matter(thing: Any) -> bool:
+    if isinstance(thing, (*_CONTAINERS, tuple, np.ndarray, torch.Tensor)):
+        return True
+    unrelated = isinstance(thing, type | ModuleType | io.IOBase | torch.nn.Module)
+    return not (unrelated or is_indexed(thing))
 
 
-def _may_be_memory(value: Any) -> bool:
-    """Numbers and generators, in any containers. The first item stands for the others."""
-    while isinstance(value, list | tuple | dict):
-        value = next(iter(value.values() if isinstance(value, Mapping) else value), None)
-    plain = isinstance(value, (Number, np.ndarray, torch.Tensor, *GENERATORS))
-    return value is None or (plain and not isinstance(value, np.memmap))
+def _parts(thing: Any) -> Iterable[Any]:
+    if isinstance(thing, (*_CONTAINERS, tuple)):
+        return thing.values() if isinstance(thing, dict) else thing
+    if isinstance(thing, MethodType):
+        return thing.__self__, thing.__func__
+    if isinstance(thing, FunctionType):
+        named = [thing.__globals__.get(name) for name in thing.__code__.co_names]
+        return thing.__closure__, thing.__defaults__, *named
+    if isinstance(thing, CellType):
+        return _state(thing) or ()
+    return getattr(thing, "__dict__", None), getattr(type(thing), "__iter__", None)
+
+
+def _state(thing: Any) -> Any:
+    """None for what has none of its own."""
+    if isinstance(thing, _CONTAINERS):
+        return [*thing, *thing.values()] if isinstance(thing, dict) else [*thing]
+    if isinstance(thing, CellType):
+        with suppress(ValueError):  # It is empty.
+            return [thing.cell_contents]
+    if isinstance(thing, np.ndarray | torch.Tensor) and thing.nbytes <= _LARGEST_ARRAY:
+        return thing.copy() if isinstance(thing, np.ndarray) else thing.detach().clone()
+    if isinstance(thing, torch.Generator):
+        return thing.get_state().numpy().tobytes()
+    if isinstance(thing, np.random.Generator):
+        return thing.bit_generator.state
+    if isinstance(thing, np.random.RandomState):
+        return thing.get_state(legacy=False)
+    return thing.getstate() if type(thing) is random.Random else None
+
+
+def _same(thing: Any, state: Any) -> bool:
+    now = thing if isinstance(thing, np.ndarray | torch.Tensor) else _state(thing)
+    if isinstance(state, list):
+        return len(now or ()) == len(state) and all(map(is_, now, state))
+    return digest(now) == digest(state)
+
+
+def _put_back(thing: Any, state: Any) -> None:
+    """In place, since several samplers may share it."""
+    if isinstance(thing, _CONTAINERS):
+        thing.clear()
+        if isinstance(thing, dict):
+            for key, value in zip(state, state[len(state) // 2 :], strict=False):
+                thing[key] = value
+        else:
+            (thing.update if isinstance(thing, set) else thing.extend)(state)
+    elif isinstance(thing, CellType):
+        (thing.cell_contents,) = state
+    elif isinstance(thing, np.ndarray | torch.Tensor):
+        thing[...] = state
+    elif isinstance(thing, torch.Generator):
+        thing.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+    elif isinstance(thing, np.random.Generator):
+        thing.bit_generator.state = state
+    else:
+        (thing.setstate if isinstance(thing, random.Random) else thing.set_state)(state)

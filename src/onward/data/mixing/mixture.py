@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any
 
 from onward.checks import by_whole_numbers, whole_number
-from onward.data.kinds import is_indexed
+from onward.data.kinds import is_indexed, refuse_a_tuple_of_tensors
 from onward.data.mixing.blend import Blend, Stages, path_of
 from onward.data.mixing.draws import Draws
 from onward.errors import InputError, suggest
@@ -92,6 +92,7 @@ def _checked_sources(sources: Any) -> dict[str, Any]:
                 f"The source {name!r} is a {type(source).__name__}. A Mixture takes datasets that "
                 "have __len__ and __getitem__ with integer indices, and other mixtures."
             )
+        refuse_a_tuple_of_tensors(source)
         if len(source) == 0:
             raise InputError(f"The source {name!r} is empty. Check its path and filters.")
     return dict(sources)
@@ -120,7 +121,8 @@ def _checked_stages(weights: Any, names: list[str]) -> list[tuple[int, dict[str,
 def _whole_weights(weights: Mapping[Any, Any], names: list[str], when: str) -> dict[str, int]:
     """The smallest whole numbers in the same proportions."""
     exact = dict.fromkeys(names, Fraction(0))
-    for name, weight in weights.items():
+    for name, given in weights.items():
+        weight = given.item() if getattr(given, "ndim", None) == 0 else given
         if name not in exact:
             raise InputError(
                 f"There is a weight but no source {name!r}. {suggest(str(name), names)}"

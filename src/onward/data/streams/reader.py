@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from onward.data.settings import Watch
 from onward.data.spec import Data
 from onward.data.streams.place import Position, StreamState
 from onward.data.streams.shuffle_buffer import ShuffleBuffer
@@ -41,6 +42,7 @@ class StreamReader:
         self._epoch = self._read = 0
         self._has_read = False
         self._copies: deque[_Copy] = deque()
+        self._watch: Watch | None = None
 
     def open(self, epoch: int, seed: int, given: int = 0) -> None:
         """Begin a pass, or with a state loaded, go on after the examples that it has `given`."""
@@ -59,7 +61,7 @@ class StreamReader:
 
     def close(self) -> None:
         """Let go of the iterator, and so of any files and processes that only it holds."""
-        self._iterator = None
+        self._iterator = self._watch = None
 
     def take(self, wanted: int) -> list[Any]:
         """The next examples. There are fewer only at the end of the pass."""
@@ -75,6 +77,8 @@ class StreamReader:
             self._note_failure(error, self._epoch, self._read + len(items))
             raise
         self._read += len(items)
+        if self._watch is not None:
+            self._watch.reset()
         if not self._has_read:
             self._has_read = True
             self.state.look_for_shuffle_buffer(self._iterator)
@@ -95,6 +99,7 @@ class StreamReader:
         if not copies or self._copy_is_due(index, saving):
             state = self.state.save(between_epochs=False)["state"]
             copies.append(_Copy(index, self._read if index else 0, exhausted, state))
+            self._watch = Watch(self._stream)
         needed = self._read if self.buffer is None else self.buffer.oldest()
         while len(copies) > 1 and copies[1].read <= needed:
             copies.popleft()
@@ -102,8 +107,11 @@ class StreamReader:
         return {"state": last.state, "state_index": last.index, "exhausted": last.exhausted}
 
     def _copy_is_due(self, index: int, saving: bool) -> bool:
-        if self.buffer is None:  # From the first step on, since a stream may have no state before.
-            return saving or index % _STEPS_BETWEEN_COPIES == 1
+        if self.buffer is None:
+            # Reading again wouldn't repeat what a callback has done to the stream.
+            was_set = self._watch is not None and self._watch.saw_a_change()
+            # From the first step on, since a stream may have no state before.
+            return saving or was_set or index % _STEPS_BETWEEN_COPIES == 1
         return self._iterator is not None and self._read >= self._copies[-1].read + self.buffer.size
 
     def load(self, position: Position) -> int | None:
@@ -120,3 +128,4 @@ class StreamReader:
     def note_loaded(self, position: Position, index: int) -> None:
         """Later positions go on from the same copy."""
         self._copies.append(_Copy(index, self._read, position["exhausted"], position["state"]))
+        self._watch = Watch(self._stream)
