@@ -18,6 +18,7 @@ from onward.conf import as_stop_conf, as_training_conf, register_training_config
 from onward.errors import InputError, suggest
 from onward.runfolder.folder import RunFolder
 from onward.text import read_text
+from onward.yaml_jobs.numbered_keys import change_numbered, numbered_mapping
 from onward.yaml_jobs.overrides import for_hydra, whole_if_possible
 from onward.yaml_jobs.yamlfile import MAX_YAML_BYTES, read_yaml
 
@@ -59,11 +60,16 @@ def compose(recipe: str, overrides: Sequence[str] = ()) -> DictConfig:
         if "training" in groups and "test_function" in whole.get("training", {}):
             groups["training"] = "variational_training"
         job["defaults"][:0] = [_stored("onward_base", base), *({g: groups[g]} for g in groups)]
-        changes = [part for override in overrides for part in for_hydra(override, whole, _GROUPS)]
+        numbered = [(numbered_mapping(override, whole), override) for override in overrides]
+        others = [override for key, override in numbered if key is None]
+        changes = [part for override in others for part in for_hydra(override, whole, _GROUPS)]
         register_training_configs()
         # The compose API, unlike @hydra.main, makes no output folder for each rank.
         with hydra.initialize_config_dir(str(path.parent), version_base="1.3"):
             config = _compose(_stored("onward_job", job), changes)
+        for key, override in numbered:
+            if key is not None:
+                change_numbered(config, key, override)
         OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
         _check_sections(config, [*base, *_GROUPS], [str(whole), *overrides])
         _check_common_keys(config)
