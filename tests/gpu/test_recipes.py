@@ -10,6 +10,10 @@ SHORT_PHYSICS = ["optimizer.adam_steps=3"]
 def overrides(recipe, folder):
     if recipe in ("gpt", "flow"):
         return [f"data.path={text_support.write_text(folder / 'text.txt', 600)}"]
+    if recipe == "pretrain":
+        text = text_support.write_text(folder / "text.txt", 600)
+        paths = [f"data.sources.{name}.path={text}" for name in ("plays", "code", "manual")]
+        return [*paths, "training.grad_agg_schedule={3: 2}"]
     if recipe == "finetune":
         records = ({"prompt": f"Send {n} apples.", "completion": f"{n} sent."} for n in range(20))
         (folder / "data.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -23,9 +27,11 @@ def overrides(recipe, folder):
 
 
 @pytest.mark.parametrize(
-    "recipe", ["digits", "qm9", "gpt", "finetune", "flow", "video", "burgers", "poisson", "wave"]
+    "recipe",
+    ["digits", "qm9", "gpt", "finetune", "pretrain", "flow", "video", "burgers", "poisson", "wave"],
 )
-def test_a_recipe_resumes_exactly_and_is_scored_again(tmp_path, recipe):
+def test_a_recipe_resumes_exactly_and_is_scored_again(tmp_path, monkeypatch, recipe):
+    monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))
     given = ["training.device=cuda", "training.ntk.run_freq=3", *overrides(recipe, tmp_path)]
     straight, resumed = text_support.train_straight_and_resumed(tmp_path, recipe, *given)
     support.assert_same_run(resumed, straight)
@@ -33,5 +39,5 @@ def test_a_recipe_resumes_exactly_and_is_scored_again(tmp_path, recipe):
 
     printed = support.onward("evaluate", resumed, "--json", "--batches=2")
     scores = json.loads(next(line for line in printed.splitlines() if line.startswith("{")))
-    logged = support.read_log(straight)[-1]["validation/loss"]
-    assert scores["validation/loss"] == pytest.approx(logged)
+    key = "validation/plays/loss" if recipe == "pretrain" else "validation/loss"
+    assert scores[key] == pytest.approx(support.read_log(straight)[-1][key])

@@ -12,7 +12,11 @@ with needs_extra("recipes"):
     import requests
     import tqdm  # noqa: F401  (pooch draws its progress bar with it)
 
-__all__ = ["fetch"]
+__all__ = ["cache_folder", "fetch"]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("ONWARD_CACHE") or pooch.os_cache("onward")).expanduser().absolute()
 
 
 def fetch(url: str, sha256: str, filename: str, *, option: str = "data.path") -> Path:
@@ -20,7 +24,7 @@ def fetch(url: str, sha256: str, filename: str, *, option: str = "data.path") ->
 
     `option` is the config key by which the user can pass a copy instead.
     """
-    cache = Path(os.environ.get("ONWARD_CACHE") or pooch.os_cache("onward")).expanduser().absolute()
+    cache = cache_folder()
     path = cache / filename
     remedy = f"Get it from {url} (SHA-256 {sha256}), and pass it as {option}=path/to/{filename}"
     downloader = pooch.HTTPDownloader(progressbar=True, chunk_size=2**16, timeout=30)

@@ -15,7 +15,7 @@ from onward.text import read_text
 
 MAX_TEXT_BYTES = 2**30
 _CHUNK = 2**22
-_TINY_SHAKESPEARE = (
+TINY_SHAKESPEARE = (
     "https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare/input.txt",
     "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed",
     "tinyshakespeare.txt",
@@ -92,7 +92,7 @@ def load_corpus(config: Any, context: int) -> Corpus:
 def _download() -> Path:
     from onward.recipes.download import fetch  # Only this needs the "recipes" extra.
 
-    return fetch(*_TINY_SHAKESPEARE)
+    return fetch(*TINY_SHAKESPEARE)
 
 
 def _read(path: Path) -> str:
