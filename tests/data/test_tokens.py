@@ -6,13 +6,14 @@ import resource
 import shutil
 import struct
 
+import feeding
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onward.data import Documents, Tokens
+from onward.data import Data, Documents, Mixture, Tokens
 from onward.errors import InputError, OnwardWarning
 
 LARGE = 600_000  # More tokens than are hashed whole.
@@ -187,6 +188,16 @@ def test_more_shards_than_the_process_may_open(tmp_path):
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     del windows
     assert len(os.listdir("/dev/fd")) <= before  # noqa: PTH208
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_mixtures_batches_are_its_windows_however_they_are_read(tmp_path, workers):
+    for number, dtype in enumerate(["<u2", "<u2", "<u4"]):
+        np.save(tmp_path / f"{'aab'[number]}{number}.npy", ids(50, number).astype(dtype))
+    mixture = Mixture({name: Tokens(tmp_path / f"{name}*", 4, stride=3) for name in "ab"})
+    settings = {"batch_size": 5, "grad_agg_freq": 2, "max_steps": 12}
+    one_by_one = feeding.batches(Data(mixture, collate_fn=torch.stack), **settings)
+    assert feeding.batches(mixture, num_workers=workers, **settings) == one_by_one
 
 
 def overwrite(path, position):

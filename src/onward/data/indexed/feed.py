@@ -1,7 +1,7 @@
 """Loading the steps of data that has indices. Subclasses say which indices each step has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
@@ -15,18 +15,23 @@ from onward.data.spec import Data
 from onward.torchutil import rng
 
 Passes = list[tuple[int, int, bool]]
+Gather = Callable[[Indices], Any]
 
 
 class IndexedFeed(ABC):
     can_go_back = True
     steps_per_epoch: int | None = None
 
-    def __init__(self, data: Data, dataset: Any, batching: Batching) -> None:
-        """`dataset` is what the indices are for."""
+    def __init__(
+        self, data: Data, dataset: Any, batching: Batching, gather: Gather | None = None
+    ) -> None:
+        """`dataset` is what the indices are for. `gather` is a quicker way to its batches, as host
+        tensors, that runs no code of the user's."""
         self._data, self._batching = data, batching
-        self.fetcher, self._gatherer = IndexFetcher(dataset, data, batching), Gatherer.of(data)
-        self.gives_host_tensors = self._gatherer is not None and self._gatherer.on_host
-        self.workers = batching.workers if self._gatherer is None else 0
+        self.fetcher, tensors = IndexFetcher(dataset, data, batching), Gatherer.of(data)
+        self._gather = gather if tensors is None else tensors.gather
+        self.gives_host_tensors = gather is not None if tensors is None else tensors.on_host
+        self.workers = batching.workers if self._gather is None else 0
         self._evenly = cache(self._divide_evenly)
 
     @abstractmethod
@@ -100,13 +105,11 @@ class IndexedFeed(ABC):
         return requests
 
     def _load(self, step: int, epoch: int, start: int, passes: Passes) -> list[Microbatch]:
-        if self._gatherer is None:
+        if self._gather is None:
             return self.fetcher.load(self._requests(step, epoch, start, passes))
         microbatches = []
         for offset, size, real in passes:
-            batch = self._gatherer.gather(
-                self._indices(epoch, start + offset, start + offset + size)
-            )
+            batch = self._gather(self._indices(epoch, start + offset, start + offset + size))
             microbatches.append(Microbatch(batch, offset, size if real else 0))
         return microbatches
 

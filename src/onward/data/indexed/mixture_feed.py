@@ -26,7 +26,10 @@ class MixtureFeed(IndexedFeed):
         self._blend = Blend(self._weights, self._origin["drawn"])
         self._shuffle = data.shuffle is not False
         draws = Draws(self._datasets, self._blend, batching.seed, shuffle=self._shuffle)
-        super().__init__(data, draws, batching)
+        # Workers are left in charge if there are any, since the files may be on a slow disk.
+        is_plain = data.collate_fn is None and data.transform is None and not batching.workers
+        gather = draws.gather if is_plain and draws.has_token_batches else None
+        super().__init__(data, draws, batching, gather)
         for dataset in self._datasets.values():
             check_ranks_agree(dataset, None, batching.world, refuse=True)
 

@@ -1,6 +1,6 @@
 """A mixture with a seed: a dataset whose indices are positions."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -39,22 +39,14 @@ class Draws:
             error.add_note(f"It is example {index} of the mixture's source {path!r}.")
             raise
 
-    @property
-    def __getitems__(self) -> Callable[[list[int]], list[torch.Tensor]] | None:
-        """torch's hook for reading several examples at once."""
-        return self._token_rows if self.has_token_batches else None
-
-    def _token_rows(self, positions: list[int]) -> list[torch.Tensor]:
-        return [*self.token_batch(positions).unbind()]
-
-    def token_batch(self, positions: list[int]) -> torch.Tensor:
-        """What collating the examples would give, if all sources are `Tokens` of one length."""
-        located = map(self.locate, positions)
+    def gather(self, positions: Indices) -> torch.Tensor:
+        """What collating the examples would give, if it `has_token_batches`."""
+        located = map(self.locate, positions.tolist())
         try:
             return stacked([(self._datasets[path], index) for path, index in located])
         except InputError:
             pass  # Read one by one, the error comes again with the source's name.
-        return torch.stack([self[position] for position in positions])
+        return torch.stack([self[position] for position in positions.tolist()])
 
 
 class _Passes:

@@ -20,9 +20,7 @@ _SAMPLES, _SAMPLE_TOKENS = 5, 256
 _INT64 = np.dtype(np.int64)
 _READING = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
-# A map takes two file descriptors, and a process often has only 1,024. The other shards are opened
-# for each read, which under a shuffle is cheaper than mapping and unmapping them in turns.
-_MOST_MAPS = 128
+_MAPS_ON_WINDOWS, _MOST_MAPS = 128, 8192
 _maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
 
@@ -77,7 +75,7 @@ class Shard:
     def read(self, start: int, stop: int) -> NDArray[np.int64]:
         if (tokens := self._unchanged_map()) is not None:
             return tokens[start:stop].astype(_INT64)
-        return self.read_as_stored(start, stop, keep_open=len(_maps) < _MOST_MAPS).astype(_INT64)
+        return self.read_as_stored(start, stop, keep_open=_has_room_to_map()).astype(_INT64)
 
     def read_into(self, batch: NDArray[np.int64], starts: dict[int, int]) -> None:
         """Fill some rows of `batch`. `starts` has the first token of each, by its row."""
@@ -135,6 +133,13 @@ class Shard:
 
     def _unreadable(self, error: OSError) -> InputError:
         return InputError(f"Could not read {error.filename or self.path}: {error.strerror}.")
+
+
+def _has_room_to_map() -> bool:
+    """A map takes two file descriptors, and all maps may have a quarter of the process's. The other
+    shards are opened for each read, which under a shuffle is cheaper than mapping them in turns."""
+    allowed = os.sysconf("SC_OPEN_MAX") // 8 if hasattr(os, "sysconf") else _MAPS_ON_WINDOWS
+    return len(_maps) < min(allowed, _MOST_MAPS)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
