@@ -4,7 +4,7 @@ from onward.data.mixing.mixture import Mixture
 from onward.data.spec import Data
 from onward.data.tokens.documents import Documents
 from onward.data.tokens.packing import Packed
-from onward.data.tokens.tokenizing import write_tokens
+from onward.data.tokens.tokenizing import load_tokenizer, write_tokens
 from onward.data.tokens.windows import Tokens
 
-__all__ = ["Data", "Documents", "Mixture", "Packed", "Tokens", "write_tokens"]
+__all__ = ["Data", "Documents", "Mixture", "Packed", "Tokens", "load_tokenizer", "write_tokens"]

@@ -118,16 +118,24 @@ def _load(tokenizer: Any) -> Any:
                 "one of the tokenizers library."
             )
         return tokenizer
+    return load_tokenizer(tokenizer)
+
+
+def load_tokenizer(name: PathLike, *, option: str = "tokenizer") -> Any:
+    """From the Hugging Face Hub or a folder, without running any code that comes with it.
+
+    `option` is what an error calls the setting that `name` came from.
+    """
     with needs_extra("recipes"):
         from transformers import AutoTokenizer
-    name = os.path.expanduser(tokenizer)  # noqa: PTH111  (Path would drop a leading "./".)
+    name = os.path.expanduser(name)  # noqa: PTH111  (Path would drop a leading "./".)
     try:
         loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise InputError(
-            f"Could not load the tokenizer {name!r}: {cause}. Give a name on the Hugging Face Hub, "
-            "or a folder that save_pretrained() wrote."
+            f"Could not load the tokenizer {name!r}: {cause}. {option} is a name on the Hugging "
+            "Face Hub, or a folder that save_pretrained() wrote."
         ) from None
     if len(loaded) <= len(loaded.all_special_ids):  # What is made up when the files are missing.
         raise InputError(f"{name} has no tokenizer. Save it there with save_pretrained().")

@@ -1,15 +1,15 @@
 """The tokenizer that a config names."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
 from onward.checks import whole_number
+from onward.data import load_tokenizer
 from onward.errors import InputError, needs_extra
 
 with needs_extra("recipes"):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+    from transformers import PreTrainedTokenizerFast
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Vocabulary:
     @classmethod
     def from_config(cls, config: Any) -> "Vocabulary":
         name, end_token = config.data.tokenizer, config.data.end_token
-        tokenizer = _bytes() if name is None else _pretrained(str(name))
+        tokenizer = _bytes() if name is None else load_tokenizer(str(name), option="data.tokenizer")
         if end_token is None and (end_token := tokenizer.eos_token_id) is None:
             raise InputError(
                 f"The tokenizer {name} has no eos_token. Give the id that is to end each document "
@@ -38,18 +38,3 @@ def _bytes() -> Any:
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>")
-
-
-def _pretrained(name: str) -> Any:
-    name = os.path.expanduser(name)  # noqa: PTH111  (Path would drop a leading "./".)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
-        raise InputError(
-            f"Could not load the tokenizer {name!r}: {cause}. data.tokenizer is a name on the "
-            "Hugging Face Hub, or a folder that save_pretrained() wrote."
-        ) from None
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # What is made up when the files lack.
-        raise InputError(f"{name} has no tokenizer. Save it there with save_pretrained().")
-    return tokenizer
