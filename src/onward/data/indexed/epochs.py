@@ -73,10 +73,8 @@ def place_of_parent(parent: Mapping[str, Any], step: int, position: Any) -> tupl
     """The epoch, and the examples used of it, at `step` of a run with the identity `parent`."""
     if "epoch_length" not in parent:
         return (position["epoch"], position.get("start", 0)) if position else (0, 0)
-    origin, drop_last = (
-        parent.get("origin") and Origin(*parent["origin"]),
-        parent.get("drop_last", False),
-    )
+    origin = parent.get("origin") and Origin(*parent["origin"])
+    drop_last = parent.get("drop_last", False)
     epochs = Epochs(parent["epoch_length"], Ramp.of(parent), drop_last=drop_last, origin=origin)
     return epochs.locate(step)[:2]
 

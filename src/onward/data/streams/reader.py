@@ -99,7 +99,7 @@ class StreamReader:
         if not copies or self._copy_is_due(index, saving):
             state = self.state.save(between_epochs=False)["state"]
             copies.append(_Copy(index, self._read if index else 0, exhausted, state))
-            self._watch = Watch(self._stream)
+            self._watch_from_here()
         needed = self._read if self.buffer is None else self.buffer.oldest()
         while len(copies) > 1 and copies[1].read <= needed:
             copies.popleft()
@@ -128,4 +128,8 @@ class StreamReader:
     def note_loaded(self, position: Position, index: int) -> None:
         """Later positions go on from the same copy."""
         self._copies.append(_Copy(index, self._read, position["exhausted"], position["state"]))
-        self._watch = Watch(self._stream)
+        self._watch_from_here()
+
+    def _watch_from_here(self) -> None:
+        if not self._buffer_size:  # With a buffer, only that decides when a copy is due.
+            self._watch = Watch(self._stream)
