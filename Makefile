@@ -36,7 +36,7 @@ bench-gpu: .venv/.peers
 	touch $@
 
 .venv/.dev: .venv/.pip pyproject.toml constraints.txt
-	$(PIP) --editable ".[recipes,tensorboard,mlflow,wandb]" --group dev
+	$(PIP) --editable ".[recipes,storage,tensorboard,mlflow,wandb]" --group dev
 	touch $@ .venv/.recipes
 
 .venv/.peers: .venv/.recipes

@@ -101,6 +101,8 @@ class TrainingConf(_Checked):
     best_metric: str | None = None
     best_mode: str = "min"
     time_limit_minutes: float | None = None
+    hang_timeout_minutes: float | None = None
+    collective_timeout_minutes: float | None = None
 
     amp: bool = False
     amp_dtype: str = "float16"
@@ -137,7 +139,8 @@ class TrainingConf(_Checked):
         self.skip_steps = [whole_number(step, "Each of skip_steps") for step in self.skip_steps]
         self._check_schedule()
         self._check_positive("amp_init_scale")
-        for key in ("grad_clip_max_norm", "save_every_minutes", "time_limit_minutes"):
+        timeouts = ("time_limit_minutes", "hang_timeout_minutes", "collective_timeout_minutes")
+        for key in ("grad_clip_max_norm", "save_every_minutes", *timeouts):
             if getattr(self, key) is not None:
                 self._check_positive(key)
         switches = ("amp", "monitor_grad_clip", "save_in_background", "save_frozen_once")

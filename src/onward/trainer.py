@@ -16,7 +16,7 @@ from onward.callbacks.run import Inbox, Run
 from onward.conf import StopCriterionConf, TrainingConf, as_stop_conf, as_training_conf
 from onward.data.conflicts import check_against_config
 from onward.data.spec import as_data, as_finite_data, as_named_data
-from onward.distributed import World
+from onward.distributed import World, slurm
 from onward.distributed.setup import place, take_job_start
 from onward.errors import InputError
 from onward.fit.agenda import NEVER, Agenda, Task
@@ -104,7 +104,11 @@ class Trainer:
     def fit(self) -> Result:
         """Train to the end. On a signal or at the time limit, save and raise SystemExit."""
         job_start, self._job_start = self._job_start or time.monotonic(), None
-        with start_or_resume(self._plan(), job_start) as fit, static_shapes():
+        with (
+            slurm.as_job(self.run_dir),
+            start_or_resume(self._plan(), job_start) as fit,
+            static_shapes(),
+        ):
             reason = _train(fit)
         best = fit.log.best
         return Result(self.state.step, dict(fit.log.latest), best.value, reason, best.step)

@@ -18,6 +18,8 @@ _READ_BEFORE_THE_CALLBACKS = (
     "best_mode",
     "save_every_minutes",
     "time_limit_minutes",
+    "hang_timeout_minutes",
+    "collective_timeout_minutes",
 )
 _READ_AFTER_ON_FIT_START = ("amp", "amp_dtype", "amp_init_scale")
 

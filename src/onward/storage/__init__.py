@@ -1,0 +1,1 @@
+"""Runs that live in object storage. See docs/object-storage.md."""
