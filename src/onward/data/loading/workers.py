@@ -1,5 +1,6 @@
 """Loading in worker processes that outlive epochs, ignore signals and never outlive the job."""
 
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -95,6 +96,8 @@ def _prepare_worker(parent: int | None, ready: Any, _: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     if os.name == "posix":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        # How the hang watchdog asks for the stacks. In a notebook, sys.stderr has no descriptor.
+        faulthandler.register(signal.SIGURG, file=2, all_threads=True)
     die_with_parent(parent or os.getppid())
     ForkingPickler.register(torch.Tensor, reduce_from_worker)
     if ready is not None:
