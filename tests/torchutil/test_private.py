@@ -7,6 +7,7 @@ import multiprocessing
 import re
 import signal
 import sys
+from datetime import timedelta
 from functools import partial
 from unittest import mock
 
@@ -19,7 +20,9 @@ import toy
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.elastic.multiprocessing.api import PContext
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.launcher.api import LaunchConfig
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from onward import TrainingConf, setup
@@ -201,6 +204,27 @@ def test_broadcasts_and_the_corners_of_shards(public):
         return both_ways(public, dist, "broadcast", received)
 
     assert ranks.results(4, main) == [[0, 3]] * 4
+
+
+def test_the_timeout_of_a_group(public):
+    def main(rank):
+        dist.init_process_group("gloo", timeout=timedelta(hours=6))
+        return [module.timeout_of(dist.group.WORLD) for module in (private, public)]
+
+    assert ranks.results(2, main) == [[timedelta(hours=6)] * 2] * 2
+
+
+def test_torchrun_waits_for_the_ranks_to_save(public):
+    def main(rank):
+        public.let_ranks_save(77)
+        private.let_ranks_save(88)
+        context = mock.Mock(_tail_logs=[])
+        PContext.close(context, signal.SIGTERM)  # As the agent of torch 2.11 calls it.
+        return LaunchConfig(1, 1, 1).shutdown_timeout, context._close.call_args.kwargs["timeout"]
+
+    if torch.__version__ < "2.13":
+        pytest.skip("the public way needs a newer torch")
+    assert ranks.results(1, main) == [(77, 88)]
 
 
 def test_noticing_collectives_and_the_parameters_of_fsdp(public):

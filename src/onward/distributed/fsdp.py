@@ -3,7 +3,7 @@
 import torch
 from torch import nn
 
-from onward.distributed.world import World
+from onward.distributed.world import World, timeout_for_new_groups
 
 
 def shard(model: nn.Module, device: torch.device) -> nn.Module:
@@ -15,6 +15,8 @@ def shard(model: nn.Module, device: torch.device) -> nn.Module:
     from torch.distributed.fsdp import fully_shard
 
     mesh = init_device_mesh(device.type, (ranks,))
+    if timeout := timeout_for_new_groups():  # Where torch has made a group for it.
+        mesh.get_group().set_timeout(timeout)
     uses = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]
     for block in _blocks(model):
         own = [id(weight) for _, weight in block.named_parameters(remove_duplicate=False)]

@@ -4,15 +4,20 @@ import os
 import random
 import time
 from collections.abc import Iterable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import torch
 
 from onward.conf import TrainingConf, as_training_conf
+from onward.distributed import srun
 from onward.distributed.rendezvous import join
+from onward.distributed.shards import is_sharded
+from onward.distributed.world import is_joined
 from onward.errors import InputError
 
+_LONGEST_MINUTES = 20 * 24 * 60  # Sockets count their milliseconds in 32 bits.
 _last_setup: list[tuple[object, float]] = []
 
 
@@ -21,7 +26,8 @@ def setup(conf: TrainingConf) -> torch.device:
 
     Call it before building the model, so that the model starts the same every time.
     """
-    _last_setup[:] = [(conf, time.monotonic())]
+    # Under `onward train --restarts`, the time limit counts from the first start.
+    _last_setup[:] = [(conf, float(os.environ.pop("ONWARD_JOB_START", time.monotonic())))]
     conf = as_training_conf(conf)
     device = _prepare(conf.device, conf)
     torch.manual_seed(conf.seed % 2**64)
@@ -40,7 +46,8 @@ def place(
 ) -> torch.device:
     """The device to train on. If the model, which comes first, is still on the CPU, all the
     modules are moved there. Otherwise they are where the user wants them."""
-    elsewhere = [weight.device for weight in modules[0].parameters() if not weight.is_cpu]
+    used_on = map(_where_it_is_used, modules[0].parameters())
+    elsewhere = [device for device in used_on if device.type != "cpu"]
     name = str(elsewhere[0]) if elsewhere and conf.device == "auto" else conf.device
     device = _prepare(name, conf)
     if not elsewhere or device.type == "cpu":
@@ -52,6 +59,12 @@ def place(
     return device
 
 
+def _where_it_is_used(weight: Any) -> torch.device:
+    """With CPUOffloadPolicy, FSDP2 keeps a shard on the CPU, and refuses one that was moved."""
+    is_offloadable = is_sharded(weight) and weight.is_cpu
+    return torch.device(weight.device_mesh.device_type if is_offloadable else weight.device)
+
+
 def _prepare(name: str, conf: TrainingConf) -> torch.device:
     """Choose the device and join the process group."""
     device = choose_device(name)
@@ -59,7 +72,8 @@ def _prepare(name: str, conf: TrainingConf) -> torch.device:
         torch.cuda.set_device(device)
         if conf.deterministic:
             _use_deterministic_kernels()
-    join(device)
+    minutes = conf.collective_timeout_minutes
+    join(device, None if minutes is None else timedelta(minutes=min(minutes, _LONGEST_MINUTES)))
     return device
 
 
@@ -85,13 +99,22 @@ def choose_device(name: str) -> torch.device:
         ) from None
     if device.type != "cuda":
         return device
-    index = device.index
-    if index is None:
-        current = torch.cuda.current_device() if torch.cuda.is_available() else 0
-        index = int(os.environ.get("LOCAL_RANK", current))
+    index = _own_gpu() if device.index is None else device.index
     if index >= (found := torch.cuda.device_count()):
         raise InputError(
             f"This process needs the device cuda:{index}, but torch sees {found} GPUs. "
             'Start no more ranks than there are GPUs, or set device to "cpu".'
         )
     return torch.device("cuda", index)
+
+
+def _own_gpu() -> int:
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    if not torch.cuda.is_available():
+        return 0
+    current = torch.cuda.current_device()
+    if current == 0 and not is_joined() and (task := srun.this_task()):
+        # A task sees all of its node's GPUs, or with --gpus-per-task and --gpu-bind only its own.
+        return task.local_rank % torch.cuda.device_count()
+    return current

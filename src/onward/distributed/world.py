@@ -2,10 +2,12 @@
 
 import pickle
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.distributed.constants import default_pg_nccl_timeout
 
 from onward.distributed.shards import is_sharded
 from onward.errors import InputError
@@ -13,6 +15,7 @@ from onward.torchutil import private
 
 _SLOT_BYTES = 4096
 _side_groups: dict[str, tuple[Any, Any]] = {}
+_chosen_timeouts: dict[Any, timedelta] = {}
 
 
 def is_joined() -> bool:
@@ -21,6 +24,25 @@ def is_joined() -> bool:
 
 def forget_side_groups() -> None:
     _side_groups.clear()
+    _chosen_timeouts.clear()
+
+
+def set_timeout(timeout: timedelta) -> None:
+    """For the collectives of the default group, and of Onward's groups, now and later."""
+    default: Any = dist.group.WORLD
+    _chosen_timeouts[default] = timeout
+    for group in [default, *(side for parent, side in _side_groups.values() if parent is default)]:
+        group.set_timeout(timeout)
+
+
+def timeout_for_new_groups() -> timedelta | None:
+    """The default group's, which torch doesn't pass on. None stands for torch's own."""
+    if chosen := _chosen_timeouts.get(dist.group.WORLD):
+        return chosen
+    timeout = private.timeout_of(dist.group.WORLD)
+    # NCCL's own 10 minutes are nobody's choice, and too short to wait for rank 0's work.
+    is_nccls_own = dist.get_backend() == "nccl" and timeout == default_pg_nccl_timeout
+    return None if is_nccls_own else timeout
 
 
 def background_groups() -> list[Any]:
@@ -45,7 +67,7 @@ class World:
             return cls()
         parent, group = _side_groups.get(channel, (None, None))
         if parent is not dist.group.WORLD:
-            group = dist.new_group(backend="gloo")
+            group = dist.new_group(backend="gloo", timeout=timeout_for_new_groups())
             _side_groups[channel] = (dist.group.WORLD, group)
         return cls(group)
 

@@ -8,11 +8,13 @@ tests/torchutil/test_private.py on it.
 import inspect
 import logging
 import math
+import os
 import sys
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar
 
@@ -230,6 +232,42 @@ def _public_broadcast(tensors: list[Tensor]) -> None:
 def broadcast(tensors: list[Tensor]) -> None:
     """Overwrite each tensor with rank 0's. Like DDP, this packs them into few messages."""
     dist._broadcast_coalesced(dist.group.WORLD, tensors, 2**27, 0)  # type: ignore[arg-type,attr-defined,unused-ignore]
+
+
+def _public_timeout_of(group: Any) -> timedelta:
+    # torch gives its timeout to a store that it opens. A user's own store may have a short one.
+    of_store: timedelta = group.get_group_store().timeout
+    return max(of_store, dist.constants.default_pg_timeout)
+
+
+@_instead_of(_public_timeout_of)
+def timeout_of(group: Any) -> timedelta:
+    """How long the collectives of a process group wait. The public way finds only a timeout that
+    is longer than torch's own."""
+    try:
+        backends = [group._get_backend(device) for device in group._device_types]
+        timeout: timedelta = max(backend.options._timeout for backend in backends)
+    except (AttributeError, RuntimeError, ValueError):  # This backend has no options.
+        return _public_timeout_of(group)
+    return timeout
+
+
+def _public_let_ranks_save(seconds: int) -> None:
+    os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(seconds)
+
+
+@_instead_of(_public_let_ranks_save)
+def let_ranks_save(seconds: int) -> None:
+    """Make a torchrun in this process wait that long, between passing a signal on and killing its
+    ranks. torch 2.11 has no setting for that, and always takes the default of this method."""
+    from torch.distributed.elastic.multiprocessing.api import PContext
+
+    close = PContext.close
+
+    def close_patiently(context: Any, death_sig: Any = None, timeout: int = 30) -> None:
+        close(context, death_sig, seconds if death_sig else timeout)
+
+    PContext.close = close_patiently  # type: ignore[method-assign,assignment]
 
 
 def _public_sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor, bool]:
