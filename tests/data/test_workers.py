@@ -2,13 +2,16 @@
 
 import inspect
 import os
+import re
 import select
 import signal
 import time
 
+import pytest
 import ranks
 import support
 import toy
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 
 def test_a_worker_that_is_stuck_since_its_fork_is_replaced(tmp_path):
@@ -46,7 +49,25 @@ def test_a_worker_that_is_killed_holding_the_loaders_lock_holds_nothing_up():
     assert isinstance(outcome, toy.Crash)
 
 
-def test_a_worker_ends_if_its_job_is_killed_while_it_starts(tmp_path):
+def test_a_worker_prints_its_stack_on_sigurg(capfd):
+    class Signalled(toy.Noisy):
+        def __getitem__(self, index):
+            signal.raise_signal(signal.SIGURG)
+            return super().__getitem__(index)
+
+    toy.job(data=Signalled(), num_workers=1, max_steps=3).fit()
+    assert re.search(r'test_workers.py", line \d+ in __getitem__', capfd.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"data": toy.Noisy(), "num_workers": 1},
+        {"data": StatefulDataLoader(toy.StatefulStream(), 2, num_workers=1)},
+    ],
+    ids=["Onward's", "a stateful loader's"],
+)
+def test_a_worker_ends_if_its_job_is_killed_while_it_starts(tmp_path, options):
     def job():
         parent = os.getpid()
 
@@ -56,7 +77,7 @@ def test_a_worker_ends_if_its_job_is_killed_while_it_starts(tmp_path):
             support.wait_until(lambda: os.getppid() != parent)
 
         os.register_at_fork(after_in_child=kill_the_job)
-        toy.job(data=toy.Noisy(), num_workers=1).fit()
+        toy.job(**options).fit()
 
     reader, writer = os.pipe()  # It reads as ended once no process holds the other end.
     process = ranks.FORK.Process(target=job)

@@ -1,10 +1,14 @@
 """torchdata's StatefulDataLoader as a stream of examples, which resumes by the loader's state."""
 
 import copy
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 from onward.data.kinds import has_state, is_indexed
+from onward.data.start_method import start_method
+from onward.distributed.processes import die_with_parent
 from onward.errors import warn
 from onward.torchutil.tree import leaves
 
@@ -18,6 +22,9 @@ class LoaderStream:
         self._loader = copy.copy(loader)
         self._loader.collate_fn = list
         self._loader.load_state_dict({})
+        context = loader.multiprocessing_context
+        self._its_method = context and context.get_start_method()
+        self._its_init_fn = loader.worker_init_fn
         self._known: dict[str, Any] = {}
         self._since = 0
         self._running = self._inside_a_batch = self._known_is_wanted = False
@@ -41,6 +48,9 @@ class LoaderStream:
                 "The StatefulDataLoader's stream has no state_dict, so it is replayed: "
                 f"{to_skip} examples. That is exact if it yields the same examples each time."
             )
+        if self._loader.num_workers:
+            self._loader.multiprocessing_context = start_method(self._its_method)
+            self._loader.worker_init_fn = partial(_prepare_worker, os.getpid(), self._its_init_fn)
         batches, self._running = iter(self._loader), True
         self._note_state()
         for batch in batches:
@@ -77,6 +87,12 @@ class LoaderStream:
         self._known, self._since = state.get("loader", {}), state.get("since", 0)
         self._loader.load_state_dict(copy.deepcopy(self._known))
         self._running = False
+
+
+def _prepare_worker(job: int, init_fn: Callable[[int], object] | None, number: int) -> None:
+    die_with_parent(job)
+    if init_fn is not None:
+        init_fn(number)
 
 
 def _has_an_iterators_state(state: Mapping[str, Any]) -> bool:
