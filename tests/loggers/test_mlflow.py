@@ -27,6 +27,31 @@ def test_the_run_has_its_name_config_and_outcome(tmp_path, train, crash, read):
     assert run.data.tags["changed.training.max_steps"] == "22"
 
 
+def test_the_experiments_id_may_come_from_the_environment(tmp_path, train, monkeypatch):
+    from mlflow import MlflowClient
+
+    client, name = MlflowClient(), tmp_path.name
+    by_id, other = (client.create_experiment(each) for each in (name, f"{name}-other"))
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", by_id)
+
+    def log(run_name, **options):
+        train(None, [MLflowLogger(name=run_name, **options)], max_steps=1)
+
+    log("both agree")
+    log("argument", experiment=f"{name}-other")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", f"{name}-other")
+    with pytest.warns(OnwardWarning, match="MLFLOW_EXPERIMENT_ID.* but MLFLOW_EXPERIMENT_NAME"):
+        log("they differ")
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
+    log("id alone")
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "987654")
+    with pytest.warns(OnwardWarning, match="987654"):
+        log("no such id")
+
+    found = [{run.info.run_name for run in client.search_runs([each])} for each in (by_id, other)]
+    assert found == [{"both agree", "id alone"}, {"argument"}]
+
+
 def test_names_that_mlflow_refuses_arrive_and_stay_apart(tmp_path, train, read):
     names = ["a(b)", "a[b]", "../x", "a//b", "/", ".", "", "x" * 300, "x" * 301, "größe/ok"]
     values = {name: float(number) for number, name in enumerate(names, 100)}

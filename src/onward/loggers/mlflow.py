@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_hexdigest
 
-from onward.errors import needs_extra, warn
+from onward.errors import InputError, needs_extra, warn
 from onward.files import remove, replace_file
 from onward.loggers.base import Logger
 from onward.loggers.source import Source
@@ -36,7 +36,8 @@ class MLflowLogger(Logger):
 
     Args:
         tracking_uri: by default MLflow's own: MLFLOW_TRACKING_URI, or else ./mlflow.db.
-        experiment: by default MLFLOW_EXPERIMENT_NAME, or else "onward".
+        experiment: its name. By default MLFLOW_EXPERIMENT_NAME or MLFLOW_EXPERIMENT_ID says
+            which, or else it is "onward".
         name: the run's name, by default that of the run folder.
         tags: further tags for the run.
     """
@@ -56,7 +57,8 @@ class MLflowLogger(Logger):
             if (tracking_uri or mlflow.get_tracking_uri()).startswith("sqlite:"):
                 import alembic  # noqa: F401
         self._uri, self._name, self._tags = tracking_uri, name, dict(tags or {})
-        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or "onward"
+        self._experiment = experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME")
+        self._experiment_id = None if experiment else os.environ.get("MLFLOW_EXPERIMENT_ID")
         self._run_id: str | None = None
 
     def start(self, run: "Run") -> None:
@@ -114,22 +116,35 @@ class MLflowLogger(Logger):
             self._outbox.clear()
 
     def _find_or_create(self) -> Any:
-        from mlflow.exceptions import MlflowException
-
-        client, identity = self._client, self._source.identity()[1]
-        if client.get_experiment_by_name(self._experiment) is None:
-            try:
-                client.create_experiment(self._experiment)
-            except MlflowException as error:  # The jobs of a sweep start together.
-                if error.error_code != "RESOURCE_ALREADY_EXISTS":
-                    raise
-        experiment: Any = client.get_experiment_by_name(self._experiment)
-        found = client.search_runs([experiment.experiment_id], f"tags.`{_ID_TAG}` = '{identity}'")
-        if found:
+        experiment_id, identity = self._find_experiment(), self._source.identity()[1]
+        if found := self._client.search_runs([experiment_id], f"tags.`{_ID_TAG}` = '{identity}'"):
             return found[0]
         tags = {**self._tags, _ID_TAG: identity}
         name = self._name or self._source.name
-        return client.create_run(experiment.experiment_id, tags=tags, run_name=name)
+        return self._client.create_run(experiment_id, tags=tags, run_name=name)
+
+    def _find_experiment(self) -> str:
+        """Its id. As in MLflow, only a name can create one, and the two variables must agree."""
+        from mlflow.exceptions import MlflowException
+
+        client = self._client
+        if self._experiment_id:
+            actual = client.get_experiment(self._experiment_id).name
+            if self._experiment and self._experiment != actual:
+                raise InputError(
+                    f"MLFLOW_EXPERIMENT_ID={self._experiment_id} is the experiment {actual!r}, but "
+                    f"MLFLOW_EXPERIMENT_NAME is {self._experiment!r}. Unset one of them."
+                )
+            return self._experiment_id
+        name = self._experiment or "onward"
+        if client.get_experiment_by_name(name) is None:
+            try:
+                client.create_experiment(name)
+            except MlflowException as error:  # The jobs of a sweep start together.
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                    raise
+        experiment: Any = client.get_experiment_by_name(name)
+        return str(experiment.experiment_id)
 
     def _log_settings(self, held: Mapping[str, str]) -> None:
         from mlflow.entities import Param, RunTag
