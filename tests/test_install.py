@@ -76,7 +76,8 @@ def test_every_extra_that_the_code_names_exists(unpacked):
 
 def modules_beyond_the_core():
     """What is installed here, but wouldn't be after installing Onward without extras."""
-    core, pending = {"onward"}, [*map(Requirement, PROJECT["dependencies"])]
+    # torch imports optree if it finds the package's metadata, so hiding the module would break it.
+    core, pending = {"onward", "optree"}, [*map(Requirement, PROJECT["dependencies"])]
     for requirement in pending:
         name, marker = canonicalize_name(requirement.name), requirement.marker
         if name not in core and (marker is None or marker.evaluate({"extra": ""})):

@@ -2,9 +2,10 @@
 
 import difflib
 import os
+import sys
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "NonFiniteError",
     "OnwardError",
     "OnwardWarning",
+    "StorageError",
     "WriteError",
     "needs_extra",
     "some",
@@ -48,6 +50,10 @@ class WriteError(OnwardError, OSError):
     """A file could not be written."""
 
 
+class StorageError(OnwardError, OSError):
+    """An object store has refused a request, or could not be reached."""
+
+
 class MissingExtraError(OnwardError, ImportError):
     """An optional dependency isn't installed."""
 
@@ -63,7 +69,37 @@ class DivergenceWarning(OnwardWarning):
 def warn(message: str, category: type[OnwardWarning] = OnwardWarning) -> None:
     """Warn once for the whole job: every rank reaches the same warnings."""
     if os.environ.get("RANK", "0") == "0":
-        warnings.warn(message, category, stacklevel=2)
+        warnings.warn(shown(message), category, stacklevel=2)
+
+
+def tell(message: str) -> None:
+    """A notice that is no warning, from any thread. It keeps out of what a command prints."""
+    with suppress(OSError, ValueError):
+        print(shown(message), file=sys.stderr, flush=True)
+
+
+_names: dict[str, str] = {}
+
+
+def shown(text: object) -> str:
+    """With each local copy called by the name that the user knows it by."""
+    text = str(text)
+    for path, name in [*_names.items()]:
+        text = text.replace(path, name)
+    return text
+
+
+@contextmanager
+def known_as(path: os.PathLike[str], name: str) -> Iterator[None]:
+    """Within the block, messages say `name` for `path`. A WriteError is about the disk itself."""
+    _names[os.fspath(path)] = name
+    try:
+        yield
+    except (CheckpointError, InputError) as error:
+        error.args = tuple(shown(it) if isinstance(it, str) else it for it in error.args)
+        raise
+    finally:
+        del _names[os.fspath(path)]
 
 
 _changes: ContextVar[tuple[list[str], bool]] = ContextVar("changes")

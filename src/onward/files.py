@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from onward.errors import WriteError
+from onward.errors import OnwardError, WriteError
 
 __all__ = ["flush_to_disk", "replace_file", "replace_folder", "writing"]
 
@@ -16,12 +16,18 @@ UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOT
 """How file systems say that they don't offer an operation."""
 
 
+def cache_folder() -> Path:
+    from platformdirs import user_cache_path
+
+    return Path(os.environ.get("ONWARD_CACHE") or user_cache_path("onward")).expanduser().absolute()
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Name `path` and the cause when the block fails to write."""
     try:
         yield
-    except WriteError:
+    except OnwardError:
         raise
     except OSError as error:
         failure = WriteError(f"Could not write {path}: {error.strerror or error}.")

@@ -27,8 +27,8 @@ from onward.fit.plan import Plan
 from onward.fit.replay import redo_step
 from onward.fit.replayed import Replay
 from onward.fit.start import Fit, start_or_resume
+from onward.location import Url, as_absolute, as_location
 from onward.loggers.base import Logger, check_loggers
-from onward.runfolder.location import local_run_dir
 from onward.state.inventory import replicated_modules
 from onward.state.progress import Progress
 from onward.state.train_state import TrainState
@@ -61,7 +61,7 @@ class Trainer:
         loss_fn: `loss_fn(model, batch)`, or a dict of them with the optimizers' keys.
         data: a dataset, a DataLoader or a Mixture, or `Data` for more control.
         validation: the same, or a dict of them by name.
-        run_dir: the run folder. Without one, nothing is written.
+        run_dir: the run folder, or a URL such as s3://bucket/run. Without one, nothing is written.
         stop: when to stop early.
         init_from: a run, a checkpoint or a weights file that a new run takes its weights from.
         fork_from: a run or a checkpoint that a new run goes on from, with all of its state.
@@ -87,7 +87,7 @@ class Trainer:
         if not isinstance(state, TrainState):
             raise InputError("The Trainer's first argument is a TrainState(model, optimizer).")
         self.state, self.conf = state, as_training_conf(conf)
-        self.run_dir = local_run_dir(run_dir)
+        self.run_dir = None if run_dir is None else as_absolute(run_dir)
         self._fork_from = checked_source(fork_from, self.run_dir)
         self._job_start = take_job_start(conf)
         self._loss_fns = match_losses(loss_fn, turns_of(state.optimizer))
@@ -95,7 +95,8 @@ class Trainer:
         self._validation = None if validation is None else as_named_data(validation)
         self._callbacks, self._loggers = check_callbacks(callbacks), check_loggers(loggers)
         check_sets_are_known(self._callbacks, self._validation or {})
-        self._stop, self._init_from, self._config = as_stop_conf(stop), init_from, config or {}
+        self._stop, self._config = as_stop_conf(stop), config or {}
+        self._init_from = None if init_from is None else as_location(init_from)
         check_against_config(self._data, self.conf, self._stop)
         optimizers = by_name(state.optimizer).values()
         self.device = place([*replicated_modules(state).values()], optimizers, self.conf)
@@ -148,7 +149,8 @@ class Trainer:
             data=self._data,
             conf=as_training_conf(self.conf),
             device=self.device,
-            run_dir=self.run_dir,
+            run_dir=None if isinstance(self.run_dir, Url) else self.run_dir,
+            url=self.run_dir if isinstance(self.run_dir, Url) else None,
             validation=self._validation,
             callbacks=self._callbacks,
             stop=self._stop,
@@ -180,6 +182,7 @@ def _train(fit: Fit) -> str:
         fit.hooks.call("on_fit_end")
         _flush_logs(fit)
     fit.attempt.write(outcome_of(progress), progress.reason)
+    fit.checkpointer.finish()
     if (vote := _agree(fit)).signal:
         _exit_interrupted(fit, vote)
     return progress.reason
@@ -231,7 +234,7 @@ def _take_steps(fit: Fit, agenda: Agenda) -> None:
                     agenda.may_be_due()
                     or bool(inbox.logged or inbox.stop_requested)
                     or fit.interrupts.pending
-                    or fit.checkpointer.background.error is not None
+                    or fit.checkpointer.has_failed
                 ):
                     _finish_step(fit, agenda)
                     if progress.reason is not None:
@@ -260,7 +263,7 @@ def _finish_step(fit: Fit, agenda: Agenda) -> None:
 
     vote = _agree(fit)
     if vote.save_failed:
-        fit.checkpointer.wait()
+        fit.checkpointer.raise_failure()
     leaving = vote.signal or unfinished or (vote.out_of_time and goes_on)
     if leaving or vote.save_due or fit.checkpointer.requested or fit.log.best.step == step:
         fit.figures.settle()
@@ -370,13 +373,13 @@ class _Vote(NamedTuple):
 
 
 def _agree(fit: Fit) -> _Vote:
-    interrupts, failed = fit.interrupts, fit.checkpointer.background.error is not None
+    interrupts, failed = fit.interrupts, fit.checkpointer.has_failed
     mine = _Vote(interrupts.signal, interrupts.out_of_time, interrupts.save_due, failed)
     return _Vote(*map(max, zip(*fit.world.gather(mine), strict=True)))
 
 
 def _exit_interrupted(fit: Fit, vote: _Vote) -> NoReturn:
-    fit.checkpointer.wait()
+    fit.checkpointer.finish()
     cause = signal.Signals(vote.signal).name if vote.signal else "the time limit"
     saved = " Saved: the same command resumes it." if fit.run.run_dir else ""
     fit.console.say(f"Interrupted by {cause} at step {fit.run.step}.{saved}")

@@ -19,10 +19,13 @@ class Mishaps(Callback):
         if run.step == 3 and not os.path.exists("crashed"):
             open("crashed", "w").close()
             os.kill(os.getpid(), signal.SIGKILL)
-        if run.step == 5:
+        if run.step == 5 and not os.path.exists("go on"):
+            arrived, notes = os.pipe()
+            os.set_blocking(notes, False)
+            signal.set_wakeup_fd(notes)
             open("waiting", "w").close()
-            while not os.path.exists("go on"):
-                time.sleep(0.01)
+            os.read(arrived, 1)
+            time.sleep(0.2)  # A second signal would come now.
 """
 WITH_MISHAPS = ["run_dir=run", "+callbacks._target_=mishaps.Mishaps"]
 SAVING = ["training.save_network_freq=2", "training.save_in_background=false"]
@@ -85,13 +88,11 @@ def test_a_crash_is_resumed_exactly_and_one_ctrl_c_saves(job, waiting):
     supervisor = waiting()
     assert "libtorch" not in Path(f"/proc/{supervisor.pid}/maps").read_text()
     os.killpg(supervisor.pid, signal.SIGINT)  # As a terminal does.
-    pending = Path(f"/proc/{supervisor.pid}/status")
-    support.wait_until(lambda: "ShdPnd:\t0000000000000000" in pending.read_text())
-    Path("go on").touch()
     output = supervisor.communicate(timeout=120)[0]
     assert supervisor.returncode == 130, output
     assert output.count("Restart") == output.count("Interrupted by SIGINT") == 1
     assert [attempt.first_step for attempt in read_status("run").attempts] == [0, 2]
+    Path("go on").touch()
     forked.onward("train", "run")
     forked.onward("train", job, *WITH_MISHAPS, *SAVING, "run_dir=straight")
     support.assert_same_run("run", "straight")

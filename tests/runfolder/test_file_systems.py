@@ -120,21 +120,19 @@ def test_on_a_full_disk_keeping_fewer_checkpoints_makes_room(
     support.assert_same_run(run_dir, tmp_path / "straight")
 
 
-@pytest.mark.parametrize(
-    "url", ["s3://bucket/run", "gs://b", "file:///run", "simplecache::s3://b", Path("az://b/run")]
-)
-def test_a_url_is_no_run_dir(tmp_path, train, monkeypatch, url):
+@pytest.mark.parametrize("url", ["file:///run", "simplecache::s3://b", Path("hdfs://b/run")])
+def test_a_url_of_another_kind_is_no_run_dir(tmp_path, train, monkeypatch, url):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(InputError, match="run_dir is the URL.*Give a path"):
+    with pytest.raises(InputError, match="can't use a URL that begins with.*Give a path"):
         train(url)
     assert not [*tmp_path.iterdir()]
 
 
-def test_a_url_is_refused_from_yaml_too(tmp_path):
+def test_it_is_refused_from_yaml_too(tmp_path):
     output = support.run(
-        sys.executable, "-m", "onward", "train", "wave", "run_dir=s3://b/run", cwd=tmp_path, code=1
+        sys.executable, "-m", "onward", "train", "wave", "run_dir=ftp://b/r", cwd=tmp_path, code=1
     )
-    assert "run_dir is the URL 's3://b/run'" in output and "Traceback" not in output
+    assert "begins with ftp://" in output and "Traceback" not in output
     assert not [*tmp_path.iterdir()]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from onward import stand_ins
 from onward.checkpoint import frozen_files
 from onward.checkpoint.limits import MAX_MANIFEST_BYTES, MAX_STATE_BYTES
 from onward.errors import CheckpointError, DamagedCheckpointError, OnwardError
@@ -79,6 +80,7 @@ def _size(path: Path) -> int:
 
 
 def read_json(path: Path, max_bytes: int) -> Any:
+    stand_ins.bring(path)
     with reading(path):
         if (size := _size(path)) > max_bytes:
             raise ValueError(f"it has {size:,} bytes, and the limit is {max_bytes:,}")
@@ -134,12 +136,16 @@ def verify(folder: Path, rank: int = 0, ranks: int = 1, sound: set[Path] | None 
     `sound` collects the frozen files that have passed, so that a later call needn't read them.
     """
     manifest, sound = read_manifest(folder), set() if sound is None else sound
-    for name in [*sorted(manifest.files), *sorted(manifest.frozen)][rank::ranks]:
+    for place, name in enumerate([*sorted(manifest.files), *sorted(manifest.frozen)]):
+        # Each takes the files that it goes on to read, since it may have to fetch them.
+        if (int(name[6:11]) if name.startswith("state-") else place) % ranks != rank:
+            continue
         if name in manifest.files:
-            _check_file(folder / name, manifest.files[name], manifest.format)
+            if not stand_ins.can_wait(folder / name):
+                check_file(folder / name, manifest.files[name], manifest.format)
         elif (path := frozen_files.find(folder, name)) not in sound:
             try:
-                _check_file(path, manifest.frozen[name], manifest.format)
+                check_file(path, manifest.frozen[name], manifest.format)
             except DamagedCheckpointError as error:
                 raise DamagedCheckpointError(
                     f"{error} It holds frozen parameters. {frozen_files.REMEDY}"
@@ -148,7 +154,8 @@ def verify(folder: Path, rank: int = 0, ranks: int = 1, sound: set[Path] | None 
     return manifest
 
 
-def _check_file(path: Path, expected: dict[str, Any], version: int) -> None:
+def check_file(path: Path, expected: dict[str, Any], version: int) -> None:
+    stand_ins.bring(path)
     with reading(path):
         if (size := _size(path)) != expected["bytes"]:
             raise ValueError(f"it has {size} bytes instead of {expected['bytes']}")

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
+from onward import stand_ins
 from onward.checkpoint import codec, frozen_files, shards
 from onward.checkpoint.contents import MODEL
 from onward.checkpoint.limits import MAX_STATE_BYTES
 from onward.checkpoint.manifest import (
     MODEL_FILE,
+    check_file,
     read_json,
     read_manifest,
     reading,
@@ -22,6 +24,8 @@ from onward.checkpoint.stats import TrainingStats
 from onward.checkpoint.strides import Allocator
 from onward.checkpoint.tensorfile import RefusedFile, is_dense, restore_dtype
 from onward.distributed import is_sharded
+from onward.distributed.shards import local
+from onward.torchutil.private import shard_corner
 
 _HOST = torch.device("cpu")
 
@@ -70,7 +74,7 @@ class Checkpoint:
             for rank in range(self.manifest.ranks):
                 self._skeleton(rank)
             for file in (*self.manifest.files, *self.manifest.frozen):
-                if file.endswith(".safetensors"):
+                if file.endswith(".safetensors") and not stand_ins.is_stand_in(self._find(file)):
                     self._files[file] = self._open(file)
 
     def frozen_places(self, rank: int) -> dict[str, dict[str, list[str]]] | None:
@@ -89,17 +93,23 @@ class Checkpoint:
             self._files[file] = self._open(file)
         return restore_dtype(self._files[file].get_tensor(name), dtype)
 
-    def _open(self, file: str) -> Any:
+    def _find(self, file: str) -> Path:
         if file in self.manifest.frozen:
-            return safe_open(frozen_files.find(self.path, file), framework="pt")
+            return frozen_files.find(self.path, file)
         if file not in self.manifest.files:
             raise ValueError(f"its manifest doesn't list {file}")
+        return self.path / file
+
+    def _open(self, file: str) -> Any:
+        path, manifest = self._find(file), self.manifest
+        if stand_ins.is_stand_in(path):
+            check_file(path, (manifest.files | manifest.frozen)[file], manifest.format)
         try:
-            return safe_open(self.path / file, framework="pt")
+            return safe_open(path, framework="pt")
         except SafetensorError:
             if self.manifest.format > 1:
                 raise
-            return RefusedFile(self.path / file)
+            return RefusedFile(path)
 
     def _tensor(
         self, node: codec.Node, rank: int, like: Any, allocator: Allocator | None
@@ -107,6 +117,8 @@ class Checkpoint:
         name, shape, dtype = node["name"], node["shape"], codec.dtype_named(node["dtype"])
         origin = [0] * len(shape)
         if in_shards := node.get("in") == "shards":
+            if (own := self._own_shard(name, like, shape, dtype)) is not None:
+                return shards.sharded_like(like, dtype, [own])
             parts = [
                 (corner, self._mapped(holder, state_file(holder, "safetensors"), name, dtype))
                 for holder in range(self.manifest.ranks)
@@ -132,3 +144,16 @@ class Checkpoint:
             whole = torch.empty(shape, dtype=dtype, device=device)
         shards.fill(whole, origin, parts)
         return whole
+
+    def _own_shard(
+        self, name: str, like: Any, shape: list[int], dtype: torch.dtype
+    ) -> tuple[list[int], torch.Tensor] | None:
+        """If one rank saved just the part that this one needs, no other's file has to be opened."""
+        if not (is_sharded(like) and list(like.shape) == shape and local(like).numel()):
+            return None
+        corner = shard_corner(like)
+        for holder in range(self.manifest.ranks):
+            if self._skeleton(holder)["shards"].get(name) == corner:
+                part = self._mapped(holder, state_file(holder, "safetensors"), name, dtype)
+                return (corner, part) if part.shape == local(like).shape else None
+        return None

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,24 @@ from onward.checkpoint.tensorfile import serialize
 from onward.distributed import World
 from onward.errors import WriteError
 from onward.files import commit, draft_of, remove, write_file, writing
+from onward.stand_ins import write_stand_in
 
 
 def write_checkpoint(
-    path: Path, contents: Contents, world: World, exempt: frozenset[str] = frozenset()
+    path: Path,
+    contents: Contents,
+    world: World,
+    exempt: frozenset[str] = frozenset(),
+    *,
+    shares_disk: bool = True,
 ) -> None:
     """Write each rank's files into a draft, then commit it. If any rank fails, all raise.
 
-    Of the model's tensors, only those named in `exempt` may hold non-finite values.
+    Of the model's tensors, only those named in `exempt` may hold non-finite values. Without a
+    shared disk, each rank commits a folder of its own, with stand-ins for the others' files.
     """
-    draft = draft_of(path)
+    in_each_folder = world.on_first if shares_disk else world.gather_results
+    draft, frozen_folder = draft_of(path), path.parent.parent / FOLDER
 
     def write_part() -> tuple[dict[str, Any], dict[str, Any]]:
         contents.refuse_nonfinite(exempt)
@@ -45,13 +54,20 @@ def write_checkpoint(
     def seal(parts: list[Any]) -> None:
         files = {name: listing for written, _ in parts for name, listing in written.items()}
         frozen = {name: listing for _, needed in parts for name, listing in needed.items()}
+        if not shares_disk:
+            theirs = [draft / name for name in files.keys() - parts[world.rank][0].keys()]
+            theirs += [
+                frozen_folder / name for name in frozen.keys() - contents.frozen_files.keys()
+            ]
+            for file in filterfalse(Path.exists, theirs):
+                write_stand_in(file)
         if absent := [name for name in files if not (draft / name).exists()]:
             raise WriteError(
                 f"Rank 0 can't see {draft / absent[0]}, which another rank wrote. "
                 "Put the run folder on a file system that all machines share."
             )
         for name in frozen:
-            if not (file := path.parent.parent / FOLDER / name).exists():
+            if not (file := frozen_folder / name).exists():
                 raise WriteError(f"Step {contents.step} needs {file}, which has just been removed.")
         record, best = vars(contents.record), contents.best
         manifest = Manifest(contents.step, world.size, files, record, best, frozen=frozen)
@@ -59,11 +75,11 @@ def write_checkpoint(
         commit(path)
 
     try:
-        world.on_first(lambda: remove(draft))
+        in_each_folder(lambda: remove(draft))
         parts = world.gather_results(write_part)
-        world.on_first(lambda: seal(parts))
+        in_each_folder(lambda: seal(parts))
     except Exception:
-        if world.rank == 0:
+        if world.rank == 0 or not shares_disk:
             with suppress(OSError):  # The first error is the one to report.
                 remove(draft)
         raise

@@ -11,6 +11,7 @@ from onward.data.spec import Data
 from onward.errors import some, warn, warn_of_change
 from onward.fit.console import Console
 from onward.fit.run_log import RunLog
+from onward.location import Url
 from onward.state.progress import Progress
 from onward.state.sections import parameters
 from onward.text.formatting import format_figures
@@ -85,7 +86,9 @@ def announce_upgrade(run: Run, progress: Progress, checkpoint: Checkpoint | None
         )
 
 
-def announce_end(console: Console, run: Run, progress: Progress, log: RunLog) -> None:
+def announce_end(
+    console: Console, run: Run, progress: Progress, log: RunLog, url: Url | None
+) -> None:
     say, best, criterion = console.say, log.best, log.criterion.conf
     why = {
         "stop_criterion": f"{criterion.metric} didn't improve for {criterion.patience} steps",
@@ -98,7 +101,7 @@ def announce_end(console: Console, run: Run, progress: Progress, log: RunLog) ->
     elif run.conf.best_metric is not None:
         warn(f"No best checkpoint was kept: no finite {run.conf.best_metric!r} was logged.")
     if run.run_dir is not None:
-        say(f"The log, checkpoints and results are in {run.run_dir}.")
+        say(f"The log, checkpoints and results are in {url or run.run_dir}.")
 
 
 def outcome_of(progress: Progress) -> str:

@@ -12,6 +12,7 @@ from onward.distributed import World
 from onward.errors import WriteError
 from onward.fit.attempt import AttemptTracker
 from onward.fit.facts import setting_of
+from onward.fit.mirror import Mirror
 from onward.fit.next_data import NextData
 from onward.fit.run_state import RunState
 from onward.fit.step_trace import NoTrace
@@ -29,7 +30,13 @@ class Checkpointer:
 
     def __init__(self) -> None:
         self.requested = False
-        self.background = Background()
+
+    @property
+    def has_failed(self) -> bool:
+        return False
+
+    def raise_failure(self) -> None:
+        """For when any rank `has_failed`."""
 
     def request(self) -> None:
         """Have the step saved once its other tasks are done."""
@@ -48,11 +55,15 @@ class Checkpointer:
     def wait(self) -> None:
         """Until the last save is on disk. If it failed, this raises its error."""
 
+    def finish(self) -> None:
+        """The same, and for a run in object storage until all of it is there."""
+
 
 class FolderCheckpointer(Checkpointer):
     def __init__(
         self,
         folder: RunFolder,
+        mirror: Mirror,
         run_state: RunState,
         next_data: NextData,
         trace: NoTrace,
@@ -65,6 +76,7 @@ class FolderCheckpointer(Checkpointer):
         super().__init__()
         self._folder, self._run_state, self._attempt = folder, run_state, attempt
         self._next_data, self._trace = next_data, trace
+        self._mirror, self._background = mirror, Background()
         self._exempt, self._first_buffers = exempt, buffer_names(run_state.run.state)
         self._snapshots, self._world = Snapshots(), World.on_host("saving")
         self._held: _Copy | None = None
@@ -73,6 +85,14 @@ class FolderCheckpointer(Checkpointer):
             self._initial = self._initial_fingerprints(resumed)
             if run_state.run.conf.save_frozen_once and not run_state.progress.is_idle:
                 self._store_frozen(resumed)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._background.error is not None or self._mirror.error is not None
+
+    def raise_failure(self) -> None:
+        self.wait()
+        self._run_state.world.gather_results(self._mirror.raise_any_error)
 
     def _store_frozen(self, resumed: Checkpoint | None) -> None:
         world = self._run_state.world
@@ -124,7 +144,11 @@ class FolderCheckpointer(Checkpointer):
 
     def wait(self) -> None:
         with self._attempt.timing("saving"):
-            self.background.wait()
+            self._background.wait()
+
+    def finish(self) -> None:
+        self.wait()
+        self._mirror.finish(self._run_state.world)
 
     def _capture(self) -> _Copy:
         contents, conf = self._run_state.capture(), self._run_state.run.conf
@@ -135,6 +159,7 @@ class FolderCheckpointer(Checkpointer):
 
     def _write(self, contents: Contents, copied: Callable[[], object]) -> None:
         folder, world, conf = self._folder, self._world, self._run_state.run.conf
+        shares_disk = self._mirror.shares_disk
         kept = self._run_state.log.kept_steps()  # Now: the run goes on while this is written.
         # A buffer that has appeared since the start may be a mask too.
         exempt = self._exempt | (buffer_names(self._run_state.run.state) - self._first_buffers)
@@ -146,10 +171,12 @@ class FolderCheckpointer(Checkpointer):
         def write() -> None:
             copied()
             world.on_first(folder.flush)
-            write_checkpoint(folder.store.path(contents.step), contents, world, exempt)
-            world.on_first(finish)
+            with self._mirror.saving(world):
+                path = folder.store.path(contents.step)
+                write_checkpoint(path, contents, world, exempt, shares_disk=shares_disk)
+                (world.on_first if shares_disk else world.gather_results)(finish)
 
         if conf.save_in_background:
-            self.background.start(write)
+            self._background.start(write)
         else:
             write()

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from onward.callbacks.run import Run
+from onward.errors import shown
 from onward.fit.interrupts import Interrupts
 from onward.state.progress import Progress
 from onward.text.formatting import format_duration, format_figures
@@ -59,6 +60,7 @@ class Console:
     def say(self, text: str) -> None:
         if self._run.rank != 0:
             return
+        text = shown(text)
         encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
         # A terminal that has gone away, or a closed pipe, is no reason to stop training.
         with suppress(OSError, ValueError):
@@ -104,9 +106,9 @@ class Console:
     def training(self, figures: Mapping[str, float]) -> None:
         self._figures = _losses_first({k.removeprefix("train/"): v for k, v in figures.items()})
         # The bar vanishes at the end, and may have no room for all of them.
-        shown = self._beside_the_bar(self._live.console.width) if self._live is not None else []
-        if not shown or self._run.is_last_step or not {*format_figures(self._figures)} <= {*shown}:
-            self._say_figures(self._figures, [] if shown else self._pace())
+        in_bar = self._beside_the_bar(self._live.console.width) if self._live is not None else []
+        if not in_bar or self._run.is_last_step or {*format_figures(self._figures)} - {*in_bar}:
+            self._say_figures(self._figures, [] if in_bar else self._pace())
 
     def validation(self, metrics: Mapping[str, float]) -> None:
         self._say_figures(_losses_first(metrics), [])

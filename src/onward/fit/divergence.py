@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from onward.errors import DivergenceWarning, warn
+from onward.errors import DivergenceWarning, shown, warn
 from onward.fit.attempt import AttemptTracker
 from onward.runfolder.trace import Row
 
@@ -23,7 +23,9 @@ class Findings:
         self._attempt, self._diverged = attempt, False
         words = [*map(str, sys.argv)]
         script = words if words and words[0].endswith(".py") else ["YOUR_SCRIPT.py"]
-        target = [str(run_dir)] if "code_dir" in config else script  # Every YAML job has that key.
+        target = (
+            [shown(run_dir)] if "code_dir" in config else script
+        )  # Every YAML job has that key.
         self._command = shlex.join(["onward", "check", *target])
 
     def confirmed(self, steps: int) -> None:

@@ -38,7 +38,7 @@ _FORK = (
 
 
 def lock_and_find(
-    folder: RunFolder, stack: ExitStack, world: World, device: torch.device
+    folder: RunFolder, stack: ExitStack, world: World, device: torch.device, *, shares_disk: bool
 ) -> tuple[Checkpoint | None, dict[Path, str]]:
     """The checkpoint to resume from, and what is wrong with newer ones. Nothing is changed yet."""
 
@@ -50,7 +50,10 @@ def lock_and_find(
         manifest: Manifest = world.gather_results(partial(verify, path, world.rank, world.size))[0]
         return manifest
 
-    found = folder.store.newest_sound(verify_together, world.on_first(lock_and_list))
+    listed = world.on_first(lock_and_list)
+    if not shares_disk:
+        listed = {step: folder.store.folder / path.name for step, path in listed.items()}
+    found = folder.store.newest_sound(verify_together, listed)
     if found is None:
         return None, {}
     path, _, damaged = found

@@ -4,6 +4,7 @@ A fork resumes from its parent's checkpoint as that would be if the parent had h
 Then it saves at once, and from there on it is a run like any other.
 """
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,16 +17,18 @@ from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.store import locate
 from onward.data.feed import open_feed
 from onward.distributed import World
-from onward.errors import CheckpointError
+from onward.errors import CheckpointError, shown
 from onward.fit.facts import OPTIONAL, changes_between, changes_of_setting, identity_of, setting_of
 from onward.fit.fork_source import run_of
 from onward.fit.next_data import NextData
 from onward.fit.plan import Plan
 from onward.fit.run_state import RunState
+from onward.location import Url
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.inheritance import copy_history
 from onward.runfolder.lineage import Fork as Branching
 from onward.runfolder.lineage import read_lineage, write_lineage
+from onward.stand_ins import bring
 from onward.state.schedule import keeping_settings
 from onward.state.sections import Restore, saved_rank
 from onward.torchutil.optimizers import by_name
@@ -63,7 +66,7 @@ class Fork:
         else:
             self._open(source)
         self._step = plan.state.step if self.checkpoint is None else self.checkpoint.manifest.step
-        self._parent_path = self._source if self._parent is None else self._parent.path
+        self._parent_name = shown(self._source if self._parent is None else self._parent.path)
         ancestors = read_lineage(self._parent.path) if self._parent else list[Branching]()
         # The parent's best checkpoint may be older than the parent itself.
         self._ancestors = [branching for branching in ancestors if branching.step <= self._step]
@@ -74,7 +77,10 @@ class Fork:
                 f"{source} has no optimizer and no step to go on with. Give fork_from a run or one "
                 "of its checkpoints, or start from these weights with init_from."
             )
-        self._source = self._world.on_first(lambda: locate(source))
+        found, first_source = self._world.on_first(lambda: (locate(source), source))
+        if isinstance(self._plan.fork_from, Url):  # Each rank has a copy of its own.
+            found = Path(os.path.normpath(source / os.path.relpath(found, first_source)))
+        self._source = found
         checkpoint = _Adapted(self._source, self._plan.device)
         checkpoint.hold_open()
         if "run" in checkpoint.sections():
@@ -188,7 +194,8 @@ class Fork:
     def inherit(self, folder: RunFolder, lines: int, begin_attempt: Callable[[], None]) -> None:
         """On rank 0, fill the new run's folder. The parent's log had that many `lines`."""
         parent, step = self._parent, self._step
-        log = None if parent is None else parent.log_file
+        if (log := None if parent is None else parent.log_file) is not None:
+            bring(log.path)
         if lines > (0 if log is None else log.count_before(log.find_cut(step))):
             self._leave_behind("lines of the log that are no longer beside the checkpoint")
         best = self._earlier_best()
@@ -209,7 +216,7 @@ class Fork:
 
     def _write_lineage(self) -> None:
         if self._plan.run_dir is not None:
-            own = Branching(str(self._parent_path), self._step, self._changes)
+            own = Branching(self._parent_name, self._step, self._changes)
             write_lineage(self._plan.run_dir, [*self._ancestors, own])
 
     def announce(self, say: Callable[[str], None]) -> None:

@@ -6,25 +6,39 @@ from pathlib import Path
 from onward.checkpoint.manifest import MANIFEST
 from onward.checkpoint.naming import STEP_NAME
 from onward.errors import CheckpointError, InputError, warn
+from onward.location import Given, Location, Url, as_absolute
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.lineage import read_lineage
 
 
-def checked_source(fork_from: str | os.PathLike[str] | None, run_dir: Path | None) -> Path | None:
+def checked_source(fork_from: Given | None, run_dir: Location | None) -> Location | None:
     """It needn't exist any more, since a resume ignores it."""
     if fork_from is None:
         return None
-    if not isinstance(fork_from, str | os.PathLike) or not str(fork_from):
+    if not isinstance(fork_from, str | os.PathLike | Url) or not str(fork_from):
         raise InputError(f"fork_from must be the path of a run or a checkpoint, not {fork_from!r}.")
-    source = Path(fork_from).expanduser().absolute()
-    parent = run_of(source)
-    whole = source if parent is None else parent.path
-    if run_dir is not None and run_dir.resolve().is_relative_to(whole.resolve()):
+    source = as_absolute(fork_from)
+    if run_dir is not None and _lies_in(run_dir, whole := _whole_of(source)):
         raise InputError(
             f"A fork is a new run, and never changes its parent. But run_dir, {run_dir}, lies in "
             f"{whole}, which it is to fork from. Choose a run_dir beside that."
         )
     return source
+
+
+def _whole_of(source: Location) -> Location:
+    """The run that `source` belongs to, or else itself."""
+    if isinstance(source, Path):
+        return source if (parent := run_of(source)) is None else parent.path
+    if source.name == "checkpoints":
+        return source.parent
+    return source.parent.parent if source.parent.name == "checkpoints" else source
+
+
+def _lies_in(inner: Location, outer: Location) -> bool:
+    if isinstance(inner, Path) and isinstance(outer, Path):
+        return inner.resolve().is_relative_to(outer.resolve())
+    return isinstance(inner, Url) and isinstance(outer, Url) and inner.is_relative_to(outer)
 
 
 def run_of(source: Path) -> RunFolder | None:
@@ -56,14 +70,14 @@ def refuse_a_used_folder(folder: RunFolder, *, forking: bool) -> None:
         )
 
 
-def warn_of_another_origin(folder: RunFolder, source: Path) -> None:
+def warn_of_another_origin(folder: RunFolder, source: Location) -> None:
     """For a resume, which ignores `fork_from`. Runs go by their names, since they may be moved."""
-    own, parent = read_lineage(folder.path)[-1:], run_of(source)
-    names = {source.name, source.resolve().name if parent is None else parent.path.name}
+    own, whole = read_lineage(folder.path)[-1:], _whole_of(source)
+    names = {source.name, whole.resolve().name if isinstance(whole, Path) else whole.name}
     step = int(named[1]) if (named := STEP_NAME.fullmatch(source.name)) else None
     if own and Path(own[0].parent).name in names and step in (None, own[0].step):
         return
-    if not own or source.exists():
+    if not own or isinstance(source, Url) or source.exists():
         warn(
             f"fork_from is ignored: {folder.path} already holds a run, which is no fork of "
             f"{source}. That run is resumed. For a new fork, choose another run_dir."

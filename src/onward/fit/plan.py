@@ -1,6 +1,5 @@
 """A Trainer's arguments, checked, and the parts that follow from them alone."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from onward.conf import StopCriterionConf, TrainingConf
 from onward.data.batching import Batching
 from onward.data.spec import Data
 from onward.distributed import World, is_sharded
+from onward.location import Location, Url
 from onward.loggers import Logger
 from onward.state.inventory import Inventory
 from onward.state.train_state import TrainState
@@ -28,12 +28,14 @@ class Plan:
     conf: TrainingConf
     device: torch.device
     run_dir: Path | None
+    """For a run in object storage, its working folder while a fit has one."""
+    url: Url | None
     validation: Mapping[str, Data] | None
     callbacks: list[Any]
     stop: StopCriterionConf
     loggers: list[Logger]
-    init_from: str | os.PathLike[str] | None
-    fork_from: Path | None
+    init_from: Location | None
+    fork_from: Location | None
     config: Mapping[str, Any]
 
     def batching(self) -> Batching:

@@ -25,10 +25,12 @@ from onward.fit.start import Fit, start_fit
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.trace import read_row
 from onward.state.undo import undoing_changes
+from onward.status.run import STATUS
 from onward.step import gradients
 from onward.step.loss import LossFn
 from onward.step.review import Reviewed
 from onward.step.tally import Tally
+from onward.storage.copies import local_run
 from onward.torchutil import rng
 from onward.torchutil.optimizers import by_name
 from onward.torchutil.tree import copied_to_host
@@ -36,17 +38,26 @@ from onward.torchutil.tree import copied_to_host
 
 def redo_step(plan: Plan, step: int, go_on: Callable[[Fit], None]) -> Replay:
     """`go_on` is the loop. Every rank calls this, and gets the same result."""
-    if (run_dir := plan.run_dir) is None:
+    if (location := plan.url or plan.run_dir) is None:
         raise InputError("replay() redoes a step of the run in run_dir, and this Trainer has none.")
-    step, world = whole_number(step, "The step to replay"), World.on_host()
-    start = world.on_first(partial(find_start, RunFolder(run_dir), step, plan.state.step))
+    step = whole_number(step, "The step to replay")
+    with local_run(location, replace(STATUS, files=(*STATUS.files, "trace.bin"))) as folder:
+        return _redo_step(plan, folder, step, go_on)
+
+
+def _redo_step(plan: Plan, folder: RunFolder, step: int, go_on: Callable[[Fit], None]) -> Replay:
+    world, run_dir = World.on_host(), folder.path
+    start = world.on_first(partial(find_start, folder, step, plan.state.step))
     checkpoint, watcher = None, _Watcher(step)
     if start.checkpoint is not None:
-        checkpoint = Checkpoint(start.checkpoint, plan.device)
+        # Of a stored run, each rank has a copy of its own.
+        own = folder.store.folder / start.checkpoint.name
+        checkpoint = Checkpoint(own if plan.url else start.checkpoint, plan.device)
         checkpoint.hold_open()
     watched = replace(
         plan,
         run_dir=None,
+        url=None,
         fork_from=None,
         loggers=[],
         callbacks=[watcher, *plan.callbacks],

@@ -8,7 +8,7 @@ from onward.fit.folder_start import own_checkpoints
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.lineage import read_lineage
 from onward.runfolder.trace import read_row
-from onward.status import read_status
+from onward.status.run import status_of
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ReplayStart:
 
 def find_start(folder: RunFolder, step: int, state_at: int) -> ReplayStart:
     """`state_at` is the step at which the job's own state stands."""
-    status = read_status(folder.path)
+    status = status_of(folder)
     last = status.step + (status.state == "failed")  # The step that it failed in has run too.
     if step > last and read_row(folder.path, step) is None:
         raise InputError(

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,12 +28,14 @@ from onward.fit.fixed_keys import FixedKeys
 from onward.fit.fork import Fork
 from onward.fit.fork_source import refuse_a_used_folder, warn_of_another_origin
 from onward.fit.interrupts import Interrupts
+from onward.fit.mirror import Mirror
 from onward.fit.next_data import NextData
 from onward.fit.plan import Plan
 from onward.fit.resume_check import start_checks
 from onward.fit.run_log import RunLog
 from onward.fit.run_state import RunState
 from onward.fit.step_trace import NoTrace
+from onward.fit.stored_start import closing_mirror, open_stored_run
 from onward.fit.windows import Windows
 from onward.runfolder.attempts import AttemptFile
 from onward.runfolder.folder import RunFolder
@@ -41,6 +43,7 @@ from onward.state import sections
 from onward.state.progress import Progress
 from onward.step.review import Review
 from onward.step.stepper import Stepper
+from onward.storage.copies import Needs, local_copy
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ def start_or_resume(plan: Plan, job_start: float) -> Iterator[Fit]:
         except BaseException as error:
             _end_abruptly(fit, error)
             raise
-    announce_end(fit.console, fit.run, fit.progress, fit.log)
+    announce_end(fit.console, fit.run, fit.progress, fit.log, plan.url)
 
 
 def start_fit(
@@ -102,12 +105,20 @@ def start_fit(
             f"A batch of {batching.batch_size} is split over {world.size} ranks, so some stay "
             "idle. Make grad_agg_freq a multiple of the number of ranks."
         )
+    mirror = Mirror()
+    if plan.url is not None:  # Until the run is this job's, a signal may simply end it.
+        mirror, working_folder = open_stored_run(plan.url, world, stack)
+        plan = replace(plan, run_dir=working_folder)
     interrupts = stack.enter_context(Interrupts(conf, job_start, several_ranks=world.size > 1))
+    stack.enter_context(closing_mirror(mirror))
     folder = None if plan.run_dir is None else RunFolder(plan.run_dir)
     damaged, fork = dict[Path, str](), None
     if folder is not None:
-        checkpoint, damaged = folder_start.lock_and_find(folder, stack, world, plan.device)
-    if checkpoint is None and (fork := _fork_if_asked(plan, folder, world)):
+        checkpoint, damaged = folder_start.lock_and_find(
+            folder, stack, world, plan.device, shares_disk=mirror.shares_disk
+        )
+    fetched = stack.enter_context(ExitStack())  # a fork's copy of its parent
+    if checkpoint is None and (fork := _fork_if_asked(plan, folder, world, fetched)):
         checkpoint = fork.checkpoint
     elif folder is not None and plan.fork_from is not None:
         world.on_first(partial(warn_of_another_origin, folder, plan.fork_from))
@@ -155,7 +166,7 @@ def start_fit(
     checkpointer = Checkpointer()
     if folder is not None:
         checkpointer = FolderCheckpointer(
-            folder, run_state, next_data, trace, attempt, exempt, checkpoint
+            folder, mirror, run_state, next_data, trace, attempt, exempt, checkpoint
         )
         checkpointer.requested = fork is not None
     log.loggers.call("start", run)
@@ -164,6 +175,8 @@ def start_fit(
         announce_start(console, run, progress, plan.data, own.path if own else None)
     if fork is not None:
         fork.announce(console.say)
+    fetched.close()
+    mirror.begin(state)
     stack.enter_context(console.showing_progress())
     progress.start_clock()
     return Fit(
@@ -192,14 +205,17 @@ def start_fit(
     )
 
 
-def _fork_if_asked(plan: Plan, folder: RunFolder | None, world: World) -> Fork | None:
+def _fork_if_asked(
+    plan: Plan, folder: RunFolder | None, world: World, stack: ExitStack
+) -> Fork | None:
     """For a start that has nothing to resume. Without a folder, a second fit() goes on instead."""
     source = plan.fork_from
     if folder is not None:
         world.on_first(partial(refuse_a_used_folder, folder, forking=source is not None))
     if source is None or (folder is None and plan.state.step):
         return None
-    return Fork(plan, source, world)
+    path = stack.enter_context(local_copy(source, Needs(results=True, foreign=True)))
+    return Fork(plan, path, world)
 
 
 def _take_over(

@@ -1,11 +1,11 @@
 """Getting a recipe's data from its publisher, once."""
 
-import os
 from pathlib import Path
 
 from filelock import FileLock
 
 from onward.errors import InputError, WriteError, needs_extra
+from onward.files import cache_folder
 
 with needs_extra("recipes"):
     import pooch
@@ -13,10 +13,6 @@ with needs_extra("recipes"):
     import tqdm  # noqa: F401  (pooch draws its progress bar with it)
 
 __all__ = ["cache_folder", "fetch"]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("ONWARD_CACHE") or pooch.os_cache("onward")).expanduser().absolute()
 
 
 def fetch(url: str, sha256: str, filename: str, *, option: str = "data.path") -> Path:

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from onward.checkpoint.naming import STEP_NAME
+from onward.errors import CheckpointError
 from onward.runfolder.histogram import Histogram
 from onward.runfolder.media import SUFFIXES, Kind, folder_of
+from onward.stand_ins import bring
 
 _STEP = re.compile(rf"[-_.]?{STEP_NAME.pattern}")
 _PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
@@ -85,10 +87,11 @@ def _read(found: list[Series], reader: _Reader, budget: int, results: Path) -> N
     ]
     for _, series, step in sorted(wishes, key=lambda wish: wish[0]):
         path = series.files[step]
-        with suppress(OSError):  # A resume may have deleted it meanwhile.
+        with suppress(OSError, CheckpointError):  # A resume may have deleted it meanwhile.
             # A page gets passed around, so a link must not pull in a file from elsewhere.
             if not (path.is_file() and path.resolve().is_relative_to(results)):
                 continue
+            bring(path)
             if min(path.stat().st_size, reader.bytes_of_a_file) > budget:
                 continue
             with path.open("rb") as file:

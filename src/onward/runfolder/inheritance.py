@@ -9,6 +9,7 @@ from onward.checkpoint.naming import STEP_NAME
 from onward.files import flush_to_disk, remove, replace_file, writing
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.table import Table
+from onward.stand_ins import bring
 
 _BLOCK_BYTES = 2**20
 
@@ -27,6 +28,7 @@ def copy_history(parent: RunFolder | None, child: RunFolder, step: int) -> None:
     results = parent.path / "results"
     for path in _results_up_to(results, step):
         copy = child.results / path.relative_to(results)
+        bring(path)
         with writing(copy):
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)

@@ -17,6 +17,7 @@ from onward.checks import whole_number
 from onward.distributed import World, is_sharded
 from onward.errors import InputError, warn
 from onward.files import surviving
+from onward.location import as_path
 from onward.state import sections
 from onward.state.average import WeightAverage
 from onward.state.found import FoundState
@@ -69,7 +70,7 @@ class TrainState:
 
         With several ranks, rank 0 writes. If the model is sharded, all ranks must call this.
         """
-        path = Path(path).absolute()
+        path = as_path(path, "save_checkpoint").absolute()
         if path.exists() and not _holds_only_a_checkpoint(path):
             raise InputError(
                 f"{path} holds something other than a checkpoint, so it was left alone."
@@ -86,12 +87,13 @@ class TrainState:
 
         If `path` doesn't exist, this warns and changes nothing. Call it on every rank.
         """
+        path = as_path(path, "restore_checkpoint")
         World.on_host().any(False)  # Rank 0 may still be writing it.
-        if not surviving(Path(path)).exists():
+        if not surviving(path).exists():
             warn(f"There is no checkpoint at {path}, so nothing was restored.")
             return
         device = next((p.device for p in self.model.parameters()), torch.device("cpu"))
-        checkpoint = Checkpoint(store.locate(Path(path)), device)
+        checkpoint = Checkpoint(store.locate(path), device)
         restore = sections.Restore(checkpoint, World(), partial(Inventory, self))
         restore.prune(self)
         restore.order_optimizers()

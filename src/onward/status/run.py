@@ -10,14 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from onward.checkpoint.manifest import Manifest, read_manifest
-from onward.errors import DamagedCheckpointError, InputError, some, warn
+from onward.errors import DamagedCheckpointError, InputError, shown, some, warn
+from onward.location import Given
 from onward.runfolder.attempts import Attempt
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.lineage import Fork, read_lineage
 from onward.runfolder.reading import figures_of, reading_run
+from onward.storage.copies import Needs, local_run
 from onward.text.formatting import format_duration, format_number, printable
 
 RECENT_LINES, RECENT_BYTES = 20_000, 2**24
+STATUS = Needs(files=("attempts/*",), end_of_log=RECENT_BYTES)
 _ACTIVITIES = {"data": "waiting for data"}
 
 
@@ -124,9 +127,13 @@ def _figure(metric: str, value: float | None, step: int) -> str:
     return f"{metric}  {'not finite' if value is None else format_number(value):10}  step {step}"
 
 
-def read_status(run_dir: str | Path) -> Status:
+def read_status(run_dir: Given) -> Status:
     """The status of the run in `run_dir`. It takes no longer for a longer log."""
-    folder = RunFolder(Path(run_dir).expanduser())
+    with local_run(run_dir, STATUS) as folder:
+        return status_of(folder)
+
+
+def status_of(folder: RunFolder) -> Status:
     with reading_run(folder):
         # Asked before and after, so that a job which starts or ends meanwhile isn't called killed.
         live, attempts = folder.is_live(), folder.attempts()
@@ -149,7 +156,7 @@ def read_status(run_dir: str | Path) -> Status:
     seconds = _seconds(attempts)
     timed_steps = sum(attempt.step - attempt.first_step for attempt in attempts)
     return Status(
-        run_dir=str(folder.path),
+        run_dir=shown(folder.path),
         state=state,
         detail=detail,
         step=step,

@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from onward.errors import InputError
+from onward.location import Given, Location, Url, as_location
 from onward.runfolder.folder import RunFolder
+from onward.storage.bucket import Bucket
+from onward.storage.stored_run import runs_below
 
 MAX_DEPTH, MAX_FOLDERS = 4, 100_000
 
@@ -22,20 +25,27 @@ def _is_run(path: Path) -> bool:
         return True
 
 
-def holds_runs(path: Path) -> bool:
+def holds_runs(given: Given) -> bool:
     """Whether it is no run itself, but has some below it, as a sweep's folder does."""
-    path = path.expanduser()
-    return next(_runs_below(path), path) != path
+    place = as_location(given)
+    return next(_runs_at(place), place) != place
 
 
-def find_runs(paths: Iterable[str | Path]) -> list[Path]:
-    """Each path, or the runs below it, once. A path without any stays, for its reader to refuse."""
-    found: dict[str, Path] = {}
-    for given in paths:
-        path = Path(os.path.abspath(Path(given).expanduser()))  # noqa: PTH100
-        for run in sorted(_runs_below(path), key=in_natural_order) or [path]:
-            found.setdefault(os.path.realpath(run), run)
+def find_runs(places: Iterable[Given]) -> list[Location]:
+    """Each place, or the runs below it, once. One without any stays, for its reader to refuse."""
+    found: dict[str, Location] = {}
+    for place in map(as_location, places):
+        top = place if isinstance(place, Url) else Path(os.path.abspath(place))  # noqa: PTH100
+        for run in sorted(_runs_at(top), key=in_natural_order) or [top]:
+            found.setdefault(str(run) if isinstance(run, Url) else os.path.realpath(run), run)
     return [*found.values()]
+
+
+def _runs_at(top: Location) -> Iterator[Location]:
+    if isinstance(top, Path):
+        return _runs_below(top)
+    with Bucket(top) as bucket:
+        return iter(runs_below(bucket, top))
 
 
 def _runs_below(top: Path) -> Iterator[Path]:
@@ -60,9 +70,9 @@ def in_natural_order(name: object) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
 
 
-def short_names(paths: Sequence[Path]) -> list[str]:
+def short_names(places: Sequence[Location]) -> list[str]:
     """The shortest endings of the paths that tell them apart."""
-    length = 1
+    paths, length = [Path(str(place)) for place in places], 1
     while len(names := {path.parts[-length:]: None for path in paths}) < len(paths):
         length += 1
     return [Path(*parts).as_posix() for parts in names]

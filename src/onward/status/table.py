@@ -6,16 +6,17 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 from rich.cells import cell_len
 
 from onward.errors import InputError, OnwardError, some, suggest
-from onward.runfolder.folder import RunFolder
+from onward.location import Given, Location
 from onward.runfolder.reading import read_settings, reading_run
-from onward.status.run import Status, read_status
+from onward.status.run import STATUS, Status, status_of
 from onward.status.sweep import differing_keys, find_runs, in_natural_order, short_names, spell
+from onward.storage.copies import local_run
 from onward.text.formatting import format_duration, format_number, printable
 
 MAX_RUNS = 10_000
@@ -28,7 +29,7 @@ _NOTHING = "-"
 @dataclass
 class Row:
     name: str
-    path: Path
+    path: Location
     status: Status | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     error: str = ""
@@ -114,9 +115,7 @@ class Table:
         return [*columns, column("time", _time)]
 
 
-def read_table(
-    paths: Iterable[str | Path], sort: str | None = None, *, reverse: bool = False
-) -> Table:
+def read_table(paths: Iterable[Given], sort: str | None = None, *, reverse: bool = False) -> Table:
     """The runs in or below `paths`. It is an error only if none of them can be read."""
     runs = find_runs(paths)
     if len(runs) > MAX_RUNS:
@@ -130,12 +129,13 @@ def read_table(
     return Table(rows[::-1] if reverse else rows)
 
 
-def _read_row(name: str, path: Path) -> Row:
-    row, folder = Row(name, path), RunFolder(path)
+def _read_row(name: str, path: Location) -> Row:
+    row = Row(name, path)
     try:
-        row.status = read_status(path)
-        with reading_run(folder):
-            row.settings = read_settings(folder)
+        with local_run(path, STATUS) as folder:
+            row.status = status_of(folder)
+            with reading_run(folder):
+                row.settings = read_settings(folder)
     except OnwardError as error:
         row.error = str(error)
     except Exception as error:  # Whatever was done to one folder, the others are still shown.
@@ -212,7 +212,7 @@ def _setting(row: Row, key: str) -> str:
 
 
 def _origin(status: Status) -> str:
-    return "".join(f"{Path(fork.parent).name} at {fork.step}" for fork in status.lineage[-1:])
+    return "".join(f"{PurePath(fork.parent).name} at {fork.step}" for fork in status.lineage[-1:])
 
 
 def _time(status: Status) -> str:

@@ -13,18 +13,20 @@ from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.stats import TrainingStats
 from onward.checkpoint.store import Store, locate
 from onward.checkpoint.weightsfile import serialize_weights
-from onward.errors import CheckpointError, InputError
+from onward.errors import CheckpointError, InputError, shown
 from onward.files import replace_file
+from onward.location import Given, Location, as_location
+from onward.storage.copies import Needs, local_copy, written_to
 from onward.weights.partial import left_out_metadata, left_out_of, with_frozen
-from onward.weights.sources import PathLike, Which, is_record, opened, read_weights, record_in
+from onward.weights.sources import WEIGHTS, Which, is_record, opened, read_weights, record_in
 from onward.weights.trained import untouched_keys
 
 _EXTRAS = "extras/"
 
 
 def export(
-    source: PathLike,
-    file: PathLike,
+    source: Given,
+    file: Given,
     which: Which = "newest",
     *,
     trainable: bool = False,
@@ -36,7 +38,13 @@ def export(
         trainable: leave out the frozen parameters and the buffers that the run hasn't changed.
         extra: the name of one of the TrainState's extras, to write instead of the model.
     """
-    path, file = Path(source).expanduser(), Path(file)
+    with written_to(file) as target, local_copy(source, WEIGHTS) as path:
+        return _export(path, target, which, trainable, extra)
+
+
+def _export(
+    path: Path, file: Path, which: Which, trainable: bool, extra: str | None
+) -> TrainingStats:
     _check_target(file)
     checkpoint = _checkpoint_of(path, which) if trainable or extra is not None else None
     if checkpoint is not None and extra is not None:
@@ -99,15 +107,19 @@ class Description:
 
     stats: TrainingStats | None
     tensors: dict[str, tuple[str, list[int]]]
-    frozen_files: dict[Path, int] = field(default_factory=dict)
+    frozen_files: dict[Location, int] = field(default_factory=dict)
     """The files that a checkpoint needs for its frozen parameters, with their sizes in bytes."""
     left_out: list[str] = field(default_factory=list)
     """The tensors that an export of what was trained leaves to the base model."""
 
 
-def describe(source: PathLike) -> Description:
+def describe(source: Given) -> Description:
     """What a safetensors file, a checkpoint or a run's newest holds, read from the headers."""
-    path = Path(source)
+    with local_copy(source, Needs(header_only=True)) as path:
+        return _describe(path)
+
+
+def _describe(path: Path) -> Description:
     if path.is_dir():
         newest = [*Store(path).checkpoints().values()][-1:]
         if not newest and not (path / MANIFEST).exists():
@@ -115,7 +127,7 @@ def describe(source: PathLike) -> Description:
         checkpoint = Checkpoint(newest[0] if newest else path)
         tensors = {name: entry for name, entry in checkpoint.model_layout().items() if entry}
         frozen = {
-            frozen_files.find(checkpoint.path, name): listing["bytes"]
+            as_location(shown(frozen_files.find(checkpoint.path, name))): listing["bytes"]
             for name, listing in checkpoint.manifest.frozen.items()
         }
         return Description(checkpoint.record, tensors, frozen_files=frozen)

@@ -6,19 +6,25 @@ from torch import nn
 
 from onward.checkpoint.stats import TrainingStats
 from onward.errors import some, warn
+from onward.location import Given
 from onward.state.record import Record
+from onward.storage.copies import local_copy
 from onward.torchutil.modules import bare_state, load_bare_state
 from onward.weights.fitting import fit_weights
 from onward.weights.libraries import is_foreign, match_names, read_foreign
 from onward.weights.partial import completed
-from onward.weights.sources import PathLike, Which, read_weights
+from onward.weights.sources import WEIGHTS, Which, read_weights
 
 
-def load_weights(model: nn.Module, source: PathLike, which: Which = "newest") -> TrainingStats:
+def load_weights(model: nn.Module, source: Given, which: Which = "newest") -> TrainingStats:
     """Load into `model` the weights of a run folder, a checkpoint, a safetensors file, a
     `torch.save` file, or what Lightning, transformers or peft saved. Return their training record.
     """
-    path = Path(source).expanduser()
+    with local_copy(source, WEIGHTS) as path:
+        return _load(model, path, which)
+
+
+def _load(model: nn.Module, path: Path, which: Which) -> TrainingStats:
     if which == "newest" and is_foreign(path):
         foreign = read_foreign(path)
         match = match_names(foreign, model)
@@ -27,7 +33,7 @@ def load_weights(model: nn.Module, source: PathLike, which: Which = "newest") ->
             warn(f"{foreign.path} also has {some(match.doubtful)}, which the model lacks.")
     else:
         weights, stats = read_weights(path, which, current := bare_state(model))
-        fitted = fit_weights(model, completed(path, weights, current), source)
+        fitted = fit_weights(model, completed(path, weights, current), path)
     load_bare_state(model, fitted)
     Record(model).set(stats)
     return stats

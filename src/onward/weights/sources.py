@@ -1,6 +1,5 @@
 """Reading weights from a run, a checkpoint, a file, or what another library saved."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -11,15 +10,16 @@ from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.stats import TrainingStats
 from onward.checkpoint.store import locate
 from onward.errors import CheckpointError, InputError, some, warn
+from onward.storage.copies import Needs
 from onward.torchutil.private import CHECKPOINTED_PART
 from onward.weights.files import is_record, opened, read_file, record_in
 from onward.weights.libraries import is_foreign, read_foreign
 from onward.weights.pickles import has_unread, not_plain
 
-__all__ = ["PathLike", "Which", "is_record", "opened", "read_weights", "record_in"]
+__all__ = ["WEIGHTS", "Which", "is_record", "opened", "read_weights", "record_in"]
 
 Which = Literal["newest", "best", "average"]
-PathLike = str | os.PathLike[str]
+WEIGHTS = Needs(weights_only=True, foreign=True)
 
 
 def read_weights(path: Path, which: Which, like: Any) -> tuple[dict[str, Any], TrainingStats]:

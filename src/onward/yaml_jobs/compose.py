@@ -15,8 +15,10 @@ from omegaconf import DictConfig, OmegaConf, errors
 
 from onward import recipes
 from onward.conf import as_stop_conf, as_training_conf, register_training_configs
-from onward.errors import InputError, suggest
+from onward.errors import InputError, shown, suggest
+from onward.location import Url, as_location
 from onward.runfolder.folder import RunFolder
+from onward.storage.copies import local_copy
 from onward.text import read_text
 from onward.yaml_jobs.numbered_keys import change_numbered, numbered_mapping
 from onward.yaml_jobs.overrides import for_hydra, whole_if_possible
@@ -44,7 +46,13 @@ _UNKNOWN_KEY = (errors.ConfigAttributeError, errors.ConfigKeyError)
 
 def compose(recipe: str, overrides: Sequence[str] = ()) -> DictConfig:
     """The config of a bundled recipe, a YAML file, or a run folder or its `config.yaml`."""
-    path = _locate(recipe)
+    if isinstance(as_location(recipe), Url):
+        with local_copy(recipe) as copy:
+            return _compose_file(recipe, _locate(str(copy)), overrides)
+    return _compose_file(recipe, _locate(recipe), overrides)
+
+
+def _compose_file(recipe: str, path: Path, overrides: Sequence[str]) -> DictConfig:
     job = read_yaml(path)
     job.pop("optimizer_settings", None)  # A run's config describes those, and doesn't set them.
     base = {**_EVERY_JOB, "run_dir": as_text(f"runs/{path.stem}")}
@@ -112,7 +120,7 @@ def _adopt_run(job: dict[str, Any], path: Path) -> None:
             f"A Python script made the run in {path.parent}, so its config doesn't say how to "
             "build the model. Run that script again to resume it."
         )
-    job["run_dir"] = as_text(str(path.parent))
+    job["run_dir"] = as_text(shown(path.parent))
     if isinstance(training := job.get("training"), dict):
         for key in [key for key in training if re.fullmatch(r"rec_(?!results).*_freq", str(key))]:
             if training[key] == training.get("rec_results_freq"):

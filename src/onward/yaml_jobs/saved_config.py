@@ -7,14 +7,20 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from onward.errors import CheckpointError, InputError
+from onward.location import Given
 from onward.runfolder.folder import RunFolder
+from onward.storage.copies import local_copy
 from onward.text import read_text
 from onward.yaml_jobs.compose import MAX_YAML_BYTES, compose
 
 
-def saved_config(run: Path, overrides: Sequence[str], *, instead: str) -> DictConfig:
+def saved_config(run: Given, overrides: Sequence[str], *, instead: str) -> DictConfig:
     """`run` may also be one of its checkpoints. `instead` says what a script's author can do."""
-    run = run.expanduser().resolve()
+    with local_copy(run) as path:
+        return _saved_config(path.resolve(), overrides, instead)
+
+
+def _saved_config(run: Path, overrides: Sequence[str], instead: str) -> DictConfig:
     folder = RunFolder(run.parent.parent if run.parent.name == "checkpoints" else run)
     if not folder.config.is_file():
         problem = "is no run folder: it has no config.yaml" if run.exists() else "doesn't exist"

@@ -17,7 +17,9 @@ from onward.data.indexed.order import Order
 from onward.data.spec import Data, as_named_data
 from onward.errors import InputError, warn
 from onward.job import Job
+from onward.location import Given
 from onward.state.scoring import with_eval_mode
+from onward.storage.copies import Needs, local_copy
 from onward.weights import load_weights
 from onward.weights.sources import Which
 from onward.yaml_jobs.build import build_job, make_trainer
@@ -29,7 +31,7 @@ _FEWEST_BATCHES, _MOST_BATCHES = 10, 100
 
 
 def load_run(
-    run: Path, weights: str = "newest", overrides: Sequence[str] = ()
+    run: Given, weights: str = "newest", overrides: Sequence[str] = ()
 ) -> tuple[Job, DictConfig]:
     """Build the job of a run folder, or of one of its checkpoints, and load its weights.
 
@@ -37,7 +39,11 @@ def load_run(
     """
     if weights not in ("newest", "best", "average"):
         raise InputError(f'weights must be "newest", "best" or "average", not {weights!r}.')
-    run = run.expanduser().resolve()
+    with local_copy(run, Needs(weights_only=True)) as path:
+        return _load_run(path.resolve(), weights, overrides)
+
+
+def _load_run(run: Path, weights: str, overrides: Sequence[str]) -> tuple[Job, DictConfig]:
     instead = (
         "call onward.weights.load_weights(model, run_dir), and then Trainer.validate() or the "
         "model itself"

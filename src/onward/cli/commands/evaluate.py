@@ -2,7 +2,6 @@ import json
 import math
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,7 +10,7 @@ from onward.cli.commands.export import Weights
 
 
 def evaluate(
-    run: Annotated[Path, typer.Argument(help="A run folder, or one of its checkpoints.")],
+    run: Annotated[str, typer.Argument(help="A run folder, or one of its checkpoints.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(help="Hydra overrides, such as training.batch_size=1.")
     ] = None,

@@ -1,5 +1,4 @@
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,8 +11,8 @@ class Weights(StrEnum):
 
 
 def export(
-    run: Annotated[Path, typer.Argument(help="A run folder, or one checkpoint.")],
-    file: Annotated[Path, typer.Argument(help="The safetensors file to write.")],
+    run: Annotated[str, typer.Argument(help="A run folder, or one checkpoint.")],
+    file: Annotated[str, typer.Argument(help="The safetensors file to write.")],
     weights: Annotated[Weights, typer.Option(help="Which weights to take.")] = Weights.newest,
     trainable: Annotated[
         bool, typer.Option("--trainable", help="Only what the run has trained or changed.")

@@ -8,7 +8,7 @@ from onward.cli.commands.export import Weights
 
 
 def generate(
-    run: Annotated[Path, typer.Argument(help="A run folder, or one of its checkpoints.")],
+    run: Annotated[str, typer.Argument(help="A run folder, or one of its checkpoints.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(help="Changes to the run's config, such as flow.steps=16.")
     ] = None,

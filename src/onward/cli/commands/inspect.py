@@ -1,13 +1,12 @@
 import json
 import math
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A safetensors file, a checkpoint or a run folder.")],
+    file: Annotated[str, typer.Argument(help="A safetensors file, a checkpoint or a run folder.")],
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Show the training record and the tensors of saved weights, without loading them."""

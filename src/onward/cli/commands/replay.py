@@ -2,7 +2,6 @@ import json
 import math
 import sys
 from contextlib import redirect_stdout
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +10,7 @@ from onward.cli.ranks import relaunch_on
 
 
 def replay(
-    run: Annotated[Path, typer.Argument(help="A run folder. The run may be live.")],
+    run: Annotated[str, typer.Argument(help="A run folder. The run may be live.")],
     step: Annotated[int, typer.Argument(help="The step, as the log numbers it.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(help="Hydra overrides, such as data.path=/new/place.")
@@ -30,7 +29,7 @@ def replay(
     config = saved_config(
         run, overrides or [], instead=f"call trainer.replay({step}) instead of fit()"
     )
-    relaunch_on(ranks, "replay", str(run), str(step), *(overrides or []), *["--json"] * as_json)
+    relaunch_on(ranks, "replay", run, str(step), *(overrides or []), *["--json"] * as_json)
 
     from onward.distributed import World
     from onward.yaml_jobs.build import build_job, make_trainer

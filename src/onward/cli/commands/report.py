@@ -1,14 +1,13 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 
 def report(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders, or folders that hold runs.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")] = Path(
-        "report.html"
-    ),
+    runs: Annotated[list[str], typer.Argument(help="Run folders, or folders that hold runs.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", help="The HTML file to write.")
+    ] = "report.html",
 ) -> None:
     """Write one self-contained HTML page of curves, configs and results. Runs are overlaid.
 

@@ -1,4 +1,3 @@
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,7 +8,7 @@ _MOST_SECONDS = 86_400
 
 
 def status(
-    runs: Annotated[list[Path], typer.Argument(help="Run folders, or folders that hold runs.")],
+    runs: Annotated[list[str], typer.Argument(help="Run folders, or folders that hold runs.")],
     as_json: Annotated[
         bool, typer.Option("--json", help="Print one JSON object, or for a table a list of them.")
     ] = False,

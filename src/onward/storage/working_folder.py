@@ -1,0 +1,159 @@
+"""The run folder on this machine in which one rank of a job works on a stored run.
+
+Rank 0's has the whole run, with stand-ins for the checkpoints' files. Another rank's has those
+stand-ins, and what that rank writes.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from itertools import count
+from pathlib import Path
+
+from onward.checkpoint.manifest import MANIFEST
+from onward.checkpoint.naming import STEP_NAME
+from onward.errors import CheckpointError, DamagedCheckpointError, WriteError, known_as, warn
+from onward.files import remove
+from onward.location import Url
+from onward.runfolder.folder import RunFolder
+from onward.stand_ins import Source, note_in, served_by
+from onward.storage.bucket import Bucket, Missing
+from onward.storage.commits import Commits
+from onward.storage.downloads import Downloads
+from onward.storage.head import Head
+from onward.storage.index import Entry, Index, Writer, decode_entry, is_saved_state
+from onward.storage.lease import Lease
+from onward.storage.parallel import in_parallel
+from onward.storage.scratch import scratch_for_job
+from onward.storage.snapshot import Snapshot
+from onward.storage.stored_run import Stored, lost_index, read_index, read_run
+from onward.storage.uploads import Uploaded, Uploads
+
+
+class WorkingFolder:
+    """Rank 0 calls `take_lease`. Then every rank calls `fill` with its result."""
+
+    def __init__(self, url: Url, rank: int, stack: ExitStack) -> None:
+        self.url, self._rank, self._stack = url, rank, stack
+        self.bucket = stack.enter_context(Bucket(url))
+        self._lease: Lease | None = None
+        self._snapshots = count()
+        self.await_uploads: Callable[[], None] = lambda: None
+
+    @property
+    def lease_error(self) -> Exception | None:
+        return None if self._lease is None else self._lease.error
+
+    def take_lease(self) -> Head:
+        self._lease = Lease(self.bucket, self.url)
+        return self._lease.head
+
+    def release(self) -> None:
+        if self._lease is not None:
+            self._lease.release()
+
+    def fill(self, head: Head) -> None:
+        bucket, url, stack = self.bucket, self.url, self._stack
+        try:
+            index = read_index(bucket, url, head.index)
+        except Missing:
+            raise lost_index(url, head.index, "is missing") from None
+        self._scratch = stack.enter_context(scratch_for_job(url))
+        # Loggers name a run after its folder.
+        self.folder = RunFolder(self._scratch / "run" / url.name[:60])
+        self.folder.path.mkdir(parents=True)
+        stack.enter_context(known_as(self.folder.path, str(url)))
+        stack.enter_context(served_by(Source(self._bring), self.folder.path))
+        self._downloads = Downloads(bucket, Stored(url, index))
+        self._uploads = Uploads(bucket, url, Writer(head.run, head.job), self._rank)
+        if self._lease is not None:
+            self.commits = Commits(bucket, url, self._lease, index)
+        self._download(index)
+
+    def _download(self, index: Index) -> None:
+        saved = [*filter(is_saved_state, index)]
+        self._downloads.lay_out(self.folder.path, saved)
+        # Pruning reads these, and must not need the store.
+        in_parallel(self._fetch_manifest, [name for name in saved if name.endswith(MANIFEST)])
+        own = [name for name, entry in index.items() if self._is_own(name, entry)]
+        for name, problems in zip(
+            own, in_parallel(lambda name: self._salvage(name, index[name]), own), strict=True
+        ):
+            if problems:
+                warn(f"{self.url / name} is damaged: {problems[0]}. That part of it is lost.")
+
+    def _is_own(self, name: str, entry: Entry) -> bool:
+        """Rank 0 alone rewinds the results of later steps."""
+        goes_on_with_it = entry.rank == self._rank and not STEP_NAME.search(name)
+        return not is_saved_state(name) and (self._rank == 0 or goes_on_with_it)
+
+    def _fetch_manifest(self, name: str) -> None:
+        with suppress(DamagedCheckpointError):  # A resume that needs it says so.
+            self._bring(self.folder.path / name)
+
+    def _salvage(self, name: str, entry: Entry) -> list[str]:
+        path = self.folder.path / name
+        if not (problems := self._downloads.fetch(entry, path, salvage=True)):
+            self._uploads.note_download(name, path, entry)
+        elif not path.stat().st_size:
+            path.unlink()
+        return problems
+
+    def _bring(self, path: Path) -> None:
+        name = path.relative_to(self.folder.path).as_posix()
+        entry = decode_entry(note) if (note := note_in(path)) else self._written_elsewhere(name)
+        self._downloads.fetch(entry, path)
+        self._uploads.note_download(name, path, entry)
+
+    def _written_elsewhere(self, name: str) -> Entry:
+        self.await_uploads()
+        run = read_run(self.bucket, self.url)
+        if run is None or name not in run.index:
+            raise CheckpointError(f"{self.url / name} is another rank's, and isn't in the store.")
+        return run.index[name]
+
+    def begin_at(self, step: int) -> None:
+        for saved, path in self.folder.store.checkpoints().items():
+            # Rank 0 has set these aside. Here they would make newer ones be pruned.
+            if saved > step and self._rank:
+                remove(path)
+        self.note_files()
+
+    def note_files(self) -> None:
+        """The job itself has added or pruned some."""
+        self._expected = self._vital_files()
+
+    def _vital_files(self) -> set[Path]:
+        folder, store = self.folder, self.folder.store
+        saved = [*store.folder.glob("[!.]*/[!.]*"), *store.frozen.glob("[!.]*")]
+        own = (folder.path, folder.config, folder.log)
+        return {*saved, *folder.attempt_paths(), *filter(Path.exists, own)}
+
+    def require_all_files(self) -> None:
+        """What leaves this folder leaves the store, and nobody clears a cache for that."""
+        if lost := self._expected - self._vital_files():
+            raise WriteError(
+                f"{min(lost)} was deleted while the job ran. The run in {self.url} is as it was at "
+                "the last upload. To go on, start the job again."
+            )
+
+    def snapshot(self, step: int | None) -> Snapshot:
+        snapshot = Snapshot(self.folder, self._scratch / f"snapshot-{next(self._snapshots)}", step)
+        self.require_all_files()
+        return snapshot
+
+    def upload(self, snapshot: Snapshot) -> Uploaded:
+        files = snapshot.files()
+        if self._rank:
+            files = {
+                name: file
+                for name, file in files.items()
+                if not (is_saved_state(name) and name.endswith(MANIFEST))
+            }
+        uploaded = self._uploads.upload(files)
+        snapshot.require_whole()
+        return uploaded
+
+    def free_space(self) -> None:
+        """The log and the results stay, for the script to go on with."""
+        remove(self.folder.store.folder)
+        remove(self.folder.store.frozen)
