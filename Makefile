@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu lint bench bench-gpu
+.PHONY: demo test test-gpu test-slurm lint bench bench-gpu
 
 demo: .venv/.recipes
 	$(BIN)/onward train digits run_dir=runs/digits
@@ -12,6 +12,10 @@ test: .venv/.dev
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest --gpu tests/gpu
+
+# As root, with SLURM installed. Nothing outside the namespaces reaches its daemons, or outlives it.
+test-slurm: .venv/.dev
+	unshare --net --pid --kill-child --mount-proc $(BIN)/pytest tests/slurm/scenarios.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

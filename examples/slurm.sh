@@ -21,14 +21,15 @@ fi
 run_dir=$1
 shift
 
-step() { onward status "$run_dir" --json 2>/dev/null | grep -o '"step": [0-9]*' | head -n 1; }
+status() { onward status "$run_dir" --json 2>/dev/null; }
+step() { status | grep -o '"step": [0-9]*' | head -n 1; }
 step_before=$(step)
 
 srun --kill-on-bad-exit --cpus-per-task="$SLURM_CPUS_PER_TASK" python "$@"
 code=$?
 
-# 138 is the exit after SIGUSR1. A job that got nowhere in its time would come back for ever.
-if [[ $code == 138 && $(step) != "$step_before" ]]; then
+# The run knows why it ended. A job that got nowhere in its time would come back for ever.
+if [[ $(status) == *'"state": "interrupted", "detail": "SIGUSR1"'* && $(step) != "$step_before" ]]; then
     exec scontrol requeue "$job"
 fi
 # A fit requeues itself when it is preempted. This is for a script that was still starting.

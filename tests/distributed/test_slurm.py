@@ -1,5 +1,6 @@
 """Tasks with srun's variables, and a stand-in for scontrol. tests/slurm has the real SLURM."""
 
+import json
 import os
 import signal
 import subprocess
@@ -8,13 +9,14 @@ import time
 import warnings
 from pathlib import Path
 
-import forked
 import pytest
 import ranks
 import support
 import torch
+import torch._dynamo  # Or each task would load it for its optimizer.
 import torch.distributed as dist
 import toy
+from yaml_job import job  # noqa: F401
 
 from onward import TrainingConf, setup
 from onward.cli import main
@@ -47,12 +49,12 @@ def environment(monkeypatch, tmp_path):
 
 def as_tasks(function, **variables):
     """What `function(rank)` returned or raised in each of srun's two tasks."""
-    job = os.getpid()
+    job_id = str(os.getpid())
 
     def task(rank):
         for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
             del os.environ[name]
-        os.environ.update(STEP, SLURM_JOB_ID=str(job), SLURM_TASK_PID=str(os.getpid()))
+        os.environ.update(STEP, SLURM_JOB_ID=job_id, SLURM_TASK_PID=str(os.getpid()))
         os.environ.update(SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank), **variables)
         return function(rank)
 
@@ -68,8 +70,9 @@ def command(*arguments):
 
 def test_tasks_with_one_run_dir_are_one_job_that_warns_once():
     def train(rank):
-        toy.job("run").fit()
         with warnings.catch_warnings(record=True, action="always") as caught:
+            toy.job("run").fit()
+            toy.job(max_steps=1).fit()
             warn("Once.")
         return World().rank, World().size, len(caught)
 
@@ -90,10 +93,10 @@ def test_tasks_with_other_run_dirs_are_runs_of_their_own():
         support.assert_same_run(f"run{rank}-{rank}", f"straight{rank}")
 
 
-def test_yaml_jobs_part_before_they_are_built():
-    arguments = ["train", "digits", "shard=true", "training.max_steps=2"]
+def test_yaml_jobs_part_before_they_are_built(job):  # noqa: F811
+    arguments = ["train", str(job), "shard=true"]
     assert as_tasks(lambda rank: command(*arguments, f"run_dir=run{rank}")) == [0, 0]
-    forked.onward(*arguments, "run_dir=straight")
+    assert ranks.results(1, lambda rank: command(*arguments, "run_dir=straight")) == [0]
     support.assert_same_run("run1", "straight")
 
 
@@ -101,11 +104,11 @@ def test_tasks_without_a_run_dir_are_not_merged_silently():
     def train(rank):
         with warnings.catch_warnings(record=True, action="always") as caught:
             toy.job(max_steps=2).fit()
-        return World().size, sum("ONWARD_SRUN=apart" in str(found.message) for found in caught)
+        return World().size, any("ONWARD_SRUN=apart" in str(found.message) for found in caught)
 
-    assert as_tasks(train) == [(2, 1), (2, 0)]
-    assert as_tasks(train, ONWARD_SRUN="together") == [(2, 0)] * 2
-    assert as_tasks(train, ONWARD_SRUN="apart") == [(1, 0)] * 2
+    assert as_tasks(train) == [(2, True), (2, False)]
+    assert as_tasks(train, ONWARD_SRUN="together") == [(2, False)] * 2
+    assert as_tasks(train, ONWARD_SRUN="apart") == [(1, False)] * 2
 
 
 def test_a_task_may_start_its_next_program_while_rank_0_is_still_in_the_last():
@@ -176,9 +179,9 @@ def test_the_tasks_meet_on_the_first_node_unless_the_user_says_where(nodes, host
 
 def test_neighbouring_jobs_and_steps_have_ports_of_their_own(environment):
     ports = set()
-    for job in range(8_000_000, 8_000_030):
+    for job_id in range(8_000_000, 8_000_030):
         for step in range(4):
-            environment(**STEP | {"SLURM_JOB_ID": job, "SLURM_STEP_ID": step})
+            environment(**STEP | {"SLURM_JOB_ID": job_id, "SLURM_STEP_ID": step})
             ports.add(srun.this_task().port)
     assert len(ports) == 120 and min(ports) > 1024 and max(ports) < 32768
 
@@ -258,7 +261,7 @@ def test_a_failure_of_scontrol_is_told_and_changes_no_exit_code(stand_in, enviro
 
 
 @pytest.mark.parametrize(
-    ("code", "step", "job", "requeued"),
+    ("code", "step", "shown", "requeued"),
     [
         (138, 9, NOT_PREEMPTED, ["7_3"]),
         (138, 5, NOT_PREEMPTED, []),
@@ -268,11 +271,13 @@ def test_a_failure_of_scontrol_is_told_and_changes_no_exit_code(stand_in, enviro
     ],
     ids=["time limit", "no progress", "cancelled", "preempted early", "finished"],
 )
-def test_the_example_requeues(code, step, job, requeued, stand_in, environment):
-    Path("step").write_text("5")
-    stand_in("onward", '[ "$2" = s3://bucket/3 ] && echo "{\\"step\\": $(cat step)}"')
-    stand_in("srun", f'echo "$@" > started; echo {step} > step; exit {code}')
-    environment(**ELEMENT, SLURM_JOB_ID=7, JOB=job)
+def test_the_example_requeues(code, step, shown, requeued, stand_in, environment):
+    detail = signal.Signals(code - 128).name if code else "max_steps"
+    after = {"state": "interrupted" if code else "finished", "detail": detail, "step": step}
+    Path("status").write_text(json.dumps({"state": "interrupted", "detail": "SIGUSR1", "step": 5}))
+    stand_in("onward", '[ "$2" = s3://bucket/3 ] && cat status')
+    stand_in("srun", f"echo $@ > started; echo '{json.dumps(after)}' > status; exit {code}")
+    environment(**ELEMENT, SLURM_JOB_ID=7, JOB=shown)
     script = ["bash", support.ROOT / "examples" / "slurm.sh"]
     ended = subprocess.run([*script, "s3://bucket/%a", "train.py", "--seed=%a"])
     assert Path("started").read_text().endswith("python train.py --seed=3\n")

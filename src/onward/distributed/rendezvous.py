@@ -21,7 +21,8 @@ from onward.distributed.world import World, forget_side_groups, is_joined, set_t
 from onward.errors import InputError, some, warn
 
 _SECONDS_BEFORE_A_NOTICE = 60
-_formed_from_srun: list[Any] = []
+_unconfirmed: list[Any] = []
+"""The group of srun's tasks, until they have turned out to share a run_dir."""
 
 
 def join(device: torch.device, timeout: timedelta | None = None) -> None:
@@ -39,7 +40,7 @@ def join(device: torch.device, timeout: timedelta | None = None) -> None:
 def part_from_other_runs(run_dir: object) -> None:
     """srun's tasks join before they know their `run_dir`. If that differs between them, they are
     runs of their own, and each goes on alone."""
-    if not is_joined() or dist.group.WORLD not in _formed_from_srun:
+    if not is_joined() or dist.group.WORLD not in _unconfirmed:
         return
     try:
         places = set(World.on_host().gather(None if run_dir is None else str(run_dir)))
@@ -49,8 +50,10 @@ def part_from_other_runs(run_dir: object) -> None:
     if len(places) > 1:
         _leave()
         del os.environ["RANK"]
-        os.environ[srun.SWITCH] = "apart"
-    elif run_dir is None and not os.environ.get(srun.SWITCH):
+        srun.keep_apart()
+    elif run_dir is not None:
+        _unconfirmed.clear()
+    elif not os.environ.get(srun.SWITCH):
         warn(
             f"srun's {World().size} tasks train one model together, since no run_dir tells them "
             f"apart. {srun.OPT_OUT} If not, {srun.SWITCH}=together silences this."
@@ -101,7 +104,7 @@ def _join_tasks(task: srun.Task, device: torch.device, timeout: timedelta | None
     dist.init_process_group(
         backend, store=store, rank=task.rank, world_size=task.size, timeout=timeout
     )
-    _formed_from_srun.append(dist.group.WORLD)
+    _unconfirmed.append(dist.group.WORLD)
     os.environ["RANK"] = str(task.rank)  # Not WORLD_SIZE too, or a subprocess would try to join.
     atexit.register(_leave)
 
@@ -166,7 +169,7 @@ def _fresh_prefix(store: Any, rank: int, size: int) -> str:
 
 def _leave() -> None:
     forget_side_groups()
-    _formed_from_srun.clear()
+    _unconfirmed.clear()
     # After an error the peers may be stuck in a collective, and an orderly exit would wait for it.
     if is_joined() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

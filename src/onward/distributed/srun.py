@@ -46,6 +46,11 @@ def this_task() -> Task | None:
     )
 
 
+def keep_apart() -> None:
+    """From now on, neither this process nor its children join srun's other tasks."""
+    os.environ[SWITCH] = "apart"
+
+
 def _first(nodes: str) -> str:
     """The first name in a compressed list: "a2-n07" for "a[2,4]-n[07-09],b1"."""
     return re.sub(r"\[(\w+)[^]]*\]", r"\1", nodes).partition(",")[0]
