@@ -1,13 +1,13 @@
 """The Trainer, and the whole loop. The step itself goes on in step/objective.py."""
 
+import operator
 import os
-import signal
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any
 
 from onward.callbacks.base import Callback
 from onward.callbacks.dispatch import check_callbacks, hooks_apart
@@ -21,8 +21,10 @@ from onward.distributed.setup import place, take_job_start
 from onward.errors import InputError
 from onward.fit.agenda import NEVER, Agenda, Task
 from onward.fit.announcements import outcome_of
+from onward.fit.data_wait import DataHung
 from onward.fit.evaluation import Cancelled, Evaluator
 from onward.fit.fork_source import checked_source
+from onward.fit.leaving import ValidationExit, agree, exit_interrupted, leave_between_steps
 from onward.fit.plan import Plan
 from onward.fit.replay import redo_step
 from onward.fit.replayed import Replay
@@ -183,8 +185,8 @@ def _train(fit: Fit) -> str:
         _flush_logs(fit)
     fit.attempt.write(outcome_of(progress), progress.reason)
     fit.checkpointer.finish()
-    if (vote := _agree(fit)).signal:
-        _exit_interrupted(fit, vote)
+    if (vote := agree(fit)).signal:
+        exit_interrupted(fit, vote)
     return progress.reason
 
 
@@ -201,15 +203,18 @@ def _go_on(fit: Fit) -> None:
     elif progress.reason is None:
         fit.log.write_line(fit.run.step)
     if progress.reason is None:
-        _take_steps(fit, agenda)
+        try:
+            _take_steps(fit, agenda)
+        except DataHung:
+            leave_between_steps(fit)
 
 
 def _take_steps(fit: Fit, agenda: Agenda) -> None:
     progress, hooks, inbox, attempt = fit.progress, fit.hooks, fit.inbox, fit.attempt
     state, conf = fit.run.state, fit.run.conf
-    with closing(fit.steps):
+    with closing(fit.next_data):
         attempt.start_lap()
-        for data in fit.steps:
+        for data in fit.next_data:
             progress.begin(data)
             hooks.call("on_batch_start")
             microbatches = data.load()
@@ -261,7 +266,7 @@ def _finish_step(fit: Fit, agenda: Agenda) -> None:
         fit.inbox.logged.clear()
     unfinished, goes_on = progress.tasks_done is not None, progress.reason is None
 
-    vote = _agree(fit)
+    vote = agree(fit)
     if vote.save_failed:
         fit.checkpointer.raise_failure()
     leaving = vote.signal or unfinished or (vote.out_of_time and goes_on)
@@ -273,7 +278,7 @@ def _finish_step(fit: Fit, agenda: Agenda) -> None:
     if goes_on and not unfinished:  # The last step's line stays open for on_fit_end.
         fit.log.write_line(step)
     if leaving:
-        _exit_interrupted(fit, vote)
+        exit_interrupted(fit, vote)
 
 
 def _tasks(fit: Fit) -> list[Task]:
@@ -312,19 +317,12 @@ def _summary(fit: Fit) -> dict[str, float]:
 def _validate(fit: Fit) -> None:
     """Raises Cancelled if the run must leave meanwhile."""
     assert fit.plan.validation is not None
-    # One that is being redone ignores the clock, or a short job would never advance.
-    heeds_clock = fit.progress.examples_since_start > 0
-
-    def must_leave() -> bool:
-        late = heeds_clock and fit.interrupts.out_of_time
-        return fit.world.any(late or bool(fit.interrupts.signal))
-
-    if must_leave():
-        raise Cancelled
+    way_out = ValidationExit(fit)
+    way_out.check()
     # Whatever a dropped validation has changed must not be saved, so the state before it is held.
-    cancelled = must_leave if fit.checkpointer.hold() else bool
+    load = way_out.load if fit.checkpointer.hold() else operator.call
     with fit.attempt.timing("validation"):
-        fit.run.log(fit.evaluator.validate(fit.plan.validation, cancelled))
+        fit.run.log(fit.evaluator.validate(fit.plan.validation, load))
     fit.checkpointer.release()
     fit.console.validation(_flush_logs(fit))
 
@@ -361,28 +359,3 @@ def _keep_the_line(fit: Fit) -> None:
     fit.log.note(fit.run.step, {**figures, **logged, **fit.evaluator.unlogged})
     fit.log.note_media(fit.run.step, fit.inbox.take_media())
     fit.log.write_line(fit.run.step)
-
-
-class _Vote(NamedTuple):
-    """What only some ranks may have noticed."""
-
-    signal: int
-    out_of_time: bool
-    save_due: bool
-    save_failed: bool
-
-
-def _agree(fit: Fit) -> _Vote:
-    interrupts, failed = fit.interrupts, fit.checkpointer.has_failed
-    mine = _Vote(interrupts.signal, interrupts.out_of_time, interrupts.save_due, failed)
-    return _Vote(*map(max, zip(*fit.world.gather(mine), strict=True)))
-
-
-def _exit_interrupted(fit: Fit, vote: _Vote) -> NoReturn:
-    fit.checkpointer.finish()
-    cause = signal.Signals(vote.signal).name if vote.signal else "the time limit"
-    saved = " Saved: the same command resumes it." if fit.run.run_dir else ""
-    fit.console.say(f"Interrupted by {cause} at step {fit.run.step}.{saved}")
-    leaving = SystemExit(128 + (vote.signal or signal.SIGTERM))
-    leaving.add_note(cause)
-    raise leaving

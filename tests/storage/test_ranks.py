@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 import ranks
@@ -13,6 +14,7 @@ from toy import At
 from onward import Callback
 from onward.distributed.fsdp import shard
 from onward.errors import OnwardWarning, StorageError
+from onward.status import read_status
 from onward.weights import load_weights
 
 
@@ -106,3 +108,16 @@ def test_when_one_rank_cannot_upload_all_end_and_nothing_is_committed(store, tmp
     errors = on_machines(2, tmp_path, endless, ranks.outcomes)
     assert all(isinstance(error, StorageError) for error in errors)
     assert store.steps() == [] and store.head()["holder"] is None
+
+
+def test_a_stalled_job_leaves_every_ranks_stacks_in_the_bucket(store, tmp_path):
+    def stuck(run):
+        time.sleep(600 * run.rank)
+
+    def fit(rank):
+        toy.job(store.url(), callbacks=[At(7, stuck)], hang_timeout_minutes=0.05).fit()
+
+    assert on_machines(2, tmp_path, fit, ranks.outcomes) == [None, None]
+    status = read_status(store.url())
+    assert status.headline().startswith("stalled at step 7 of 18 (rank 1 in stuck (test_ranks.py")
+    assert status.checkpoints == [5] and store.head()["holder"] is None

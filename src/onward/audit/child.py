@@ -75,7 +75,7 @@ def _divert_trainers(plan: Plan, trace: Trace) -> None:
         given["callbacks"] = list(callbacks)
         probe = Probe(plan, trace, given)
         conf = as_training_conf(given["conf"])  # No copy: a callback may change the script's.
-        conf.save_every_minutes = conf.time_limit_minutes = None
+        conf.save_every_minutes = conf.time_limit_minutes = conf.hang_timeout_minutes = None
         given |= {
             "conf": conf,
             "run_dir": plan.run_dir,

@@ -54,6 +54,9 @@ class Scorer(Callback):
         """Surrounds that validation, which is called from a hook, or else outside any fit."""
         raise NotImplementedError
 
+    def note_loading(self, run: Run) -> None:
+        """The next step's data is about to be loaded, ahead of `on_batch_start`."""
+
 
 _under_way: list[tuple[str, Any, Mapping[str, Any]]] = []
 """The hooks that are running: each one's name, itself, and the callbacks that it is among."""
@@ -93,10 +96,15 @@ class Hooks:
             name = type(callback).__name__
             seen[name] += 1
             self._callbacks[name if seen[name] == 1 else f"{name}#{seen[name]}"] = callback
+        self._scorers = [callback for callback in callbacks if isinstance(callback, Scorer)]
         self.overridden: dict[str, list[Callable[..., None]]] = {
             name: [getattr(callback, name) for callback in callbacks if _overrides(callback, name)]
             for name in _NAMES
         }
+
+    def note_loading(self) -> None:
+        for scorer in self._scorers:
+            scorer.note_loading(self._run)
 
     def named(self) -> Mapping[str, Any]:
         """The callbacks, by the names under which their states are saved."""

@@ -63,6 +63,7 @@ class PerformanceCallback(Scorer):
         if mode not in ("train", "inference"):
             raise InputError(f'mode must be "train" or "inference", not {mode!r}.')
         self._mode, self._warmup, self._unit = mode, warmup, unit
+        self._is_loading = False
         self._reset()
 
     def _reset(self) -> None:
@@ -84,9 +85,19 @@ class PerformanceCallback(Scorer):
             self._pauses += [paused, _now(run)]
 
     def on_fit_start(self, run: Run) -> None:
+        self._is_loading = False
         self._reset()
 
+    def note_loading(self, run: Run) -> None:
+        self._is_loading = True
+        self._start(run)
+
     def on_batch_start(self, run: Run) -> None:
+        if not self._is_loading:
+            self._start(run)
+        self._is_loading = False
+
+    def _start(self, run: Run) -> None:
         if self._mode == "train":
             self._started, self._pauses = _now(run), []
 

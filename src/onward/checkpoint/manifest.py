@@ -12,7 +12,7 @@ from typing import Any
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from onward import stand_ins
+from onward import liveness, stand_ins
 from onward.checkpoint import frozen_files
 from onward.checkpoint.limits import MAX_MANIFEST_BYTES, MAX_STATE_BYTES
 from onward.errors import CheckpointError, DamagedCheckpointError, OnwardError
@@ -163,6 +163,7 @@ def check_file(path: Path, expected: dict[str, Any], version: int) -> None:
         with path.open("rb", buffering=0) as file:
             while count := file.readinto(chunk):
                 hasher.update(chunk[:count])
+                liveness.beat()
         if hasher.hexdigest() != expected["xxh3_128"]:
             raise ValueError("its checksum is wrong")
         _check_opens(path, version)

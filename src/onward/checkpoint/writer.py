@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import xxhash
 
+from onward import liveness
 from onward.checkpoint.contents import MODEL, Contents
 from onward.checkpoint.fingerprints import view_of
 from onward.checkpoint.frozen_files import FOLDER
@@ -94,6 +95,7 @@ def write_hashed(path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, 
         for chunk in chunks:
             hasher.update(chunk)
             size += len(chunk)
+            liveness.beat()
             yield chunk
 
     write_file(path, hashed())

@@ -30,6 +30,8 @@ class Checkpointer:
 
     def __init__(self) -> None:
         self.requested = False
+        self.saved_step: int | None = None
+        """That of the last save, or of the checkpoint that the run has resumed from."""
 
     @property
     def has_failed(self) -> bool:
@@ -77,6 +79,7 @@ class FolderCheckpointer(Checkpointer):
         self._folder, self._run_state, self._attempt = folder, run_state, attempt
         self._next_data, self._trace = next_data, trace
         self._mirror, self._background = mirror, Background()
+        self.saved_step = None if resumed is None else resumed.manifest.step
         self._exempt, self._first_buffers = exempt, buffer_names(run_state.run.state)
         self._snapshots, self._world = Snapshots(), World.on_host("saving")
         self._held: _Copy | None = None
@@ -141,6 +144,7 @@ class FolderCheckpointer(Checkpointer):
             contents.add_plain("next_data", self._next_data.fingerprint())
         with self._attempt.timing("saving"):
             self._write(contents, copied)
+        self.saved_step = contents.step
 
     def wait(self) -> None:
         with self._attempt.timing("saving"):

@@ -1,5 +1,6 @@
 """Validation and prediction: one pass over a dataset, in which every example counts once."""
 
+import operator
 from collections import ChainMap, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from onward import liveness
 from onward.callbacks.dispatch import Hooks
 from onward.data.batching import Batching, Microbatch
 from onward.data.feed import Feed, open_feed, steps_on
@@ -24,6 +26,9 @@ from onward.torchutil.tree import detach, to_device
 
 # A GPU is never this many batches behind, so reading older ones doesn't wait.
 _MOST_UNREAD = 1024
+
+Load = Callable[[Callable[[], Any]], Any]
+"""Calls a function that loads a batch. It may raise Cancelled instead, on every rank."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +77,7 @@ class Evaluator:
         """The figures of a validation that a callback ended by raising."""
 
     @contextmanager
-    def _rounds(self, data: Data, cancelled: Callable[[], bool]) -> Iterator[Iterator[_Round]]:
+    def _rounds(self, data: Data, load: Load) -> Iterator[Iterator[_Round]]:
         """This rank's batches, each with its offset in the dataset and the generators seeded for
         it. Ranks take whole batches in turn, so the results don't depend on their number."""
         state, base = self._state, self._batching
@@ -83,40 +88,40 @@ class Evaluator:
         feed = open_feed(data, batching)
         steps = steps_on(batching.device, feed)
 
+        def next_round() -> _Round | None:
+            if (step_data := next(steps, None)) is None:
+                return None
+            if (microbatch := next(iter(step_data.load()), None)) is not None:
+                microbatch.offset += step_data.start
+                seed = rng.derive(base.seed, rng.Purpose.VALIDATION_FORWARD, microbatch.offset)
+                rng.seed_all(seed, base.device)
+            return _Round(microbatch, step_data.batches < batching.batches, batching, feed)
+
         def rounds() -> Iterator[_Round]:
-            for step_data in steps:
-                if cancelled():
-                    raise Cancelled
-                if (microbatch := next(iter(step_data.load()), None)) is not None:
-                    microbatch.offset += step_data.start
-                    seed = rng.derive(base.seed, rng.Purpose.VALIDATION_FORWARD, microbatch.offset)
-                    rng.seed_all(seed, base.device)
-                short = step_data.batches < batching.batches
-                yield _Round(microbatch, short, batching, feed)
+            while (turn := load(next_round)) is not None:
+                liveness.beat()
+                yield turn
 
         with ExitStack() as stack:
             stack.enter_context(closing(steps))
             stack.enter_context(scoring(state))
             yield rounds()
 
-    def validate(
-        self, sets: Mapping[str, Data], cancelled: Callable[[], bool] = bool
-    ) -> dict[str, float]:
-        """Each set as if it were the only one. Raises Cancelled, on every rank, once `cancelled()`
-        holds."""
+    def validate(self, sets: Mapping[str, Data], load: Load = operator.call) -> dict[str, float]:
+        """Each set as if it were the only one."""
         metrics: dict[str, float] = {}
         for name, data in sets.items():
             with self._progress.validating_on(name):
-                own = self._score(name, data, cancelled)
+                own = self._score(name, data, load)
                 self.unlogged = ChainMap(own, metrics)  # which follows what callbacks add
                 self._hooks.call("on_validation_end", own)
             metrics |= {_key_in_set(name, key): value for key, value in own.items()}
         self.unlogged = {}
         return metrics
 
-    def _score(self, name: str, data: Data, cancelled: Callable[[], bool]) -> dict[str, float]:
+    def _score(self, name: str, data: Data, load: Load) -> dict[str, float]:
         hooks, means, unread = self._hooks, Means(), deque[Measured]()
-        with self._rounds(data, cancelled) as rounds:
+        with self._rounds(data, load) as rounds:
             hooks.call("on_validation_start")
             for turn in rounds:
                 unread += self._validate_one(turn)
@@ -165,7 +170,7 @@ class Evaluator:
             return named.get("", named)
 
         mine = []
-        with self._rounds(data, bool) as rounds:
+        with self._rounds(data, operator.call) as rounds:
             for turn in rounds:
                 result = turn.run(compute)
                 if turn.microbatch is not None and turn.size:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from onward import liveness
 from onward.distributed import World
 from onward.errors import OnwardError, tell
 from onward.state.train_state import TrainState
@@ -138,7 +139,8 @@ class StoreMirror(Mirror):
         with self._saving:
             offered = self._offered
         with self._changed:
-            self._changed.wait_for(lambda: self._stored >= offered)
+            while not self._changed.wait_for(lambda: self._stored >= offered, 0.05):
+                liveness.beat()  # This wait has a limit of its own.
 
     def _upload(self) -> None:
         """Even after an error it takes part in each round, so that no other rank waits for it."""

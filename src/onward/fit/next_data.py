@@ -1,20 +1,22 @@
-"""A fingerprint of the data that comes next. With it, a resume that redoes no step still notices
-that its data has changed."""
+"""The data that comes next: waiting for it, and its fingerprint. With that, a resume that redoes no
+step still notices that its data has changed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from onward.callbacks.dispatch import Hooks
-from onward.data.batching import Microbatches
+from onward.data.batching import Microbatches, StepData
 from onward.data.feed import Feed, is_prefetched_on, steps_on
 from onward.data.loading.lookahead import Load, Lookahead
 from onward.data.settings import DataSettings
 from onward.distributed import World
+from onward.fit.data_wait import DataHung, DataWait
 from onward.fit.plan import Plan
 from onward.state.progress import Progress
 from onward.torchutil.tree import digest, leaves
@@ -35,6 +37,7 @@ class NextData:
         hooks: Hooks,
         position: Any,
         settings: DataSettings | None,
+        wait: DataWait,
     ) -> None:
         """`settings` are needed where a callback of the user's has `on_batch_start`."""
         self._progress, self._data, self._can_go_back = progress, plan.data, feed.can_go_back
@@ -44,7 +47,33 @@ class NextData:
         last = progress.max_steps
         if last is not None and plan.run_dir is not None and feed.can_go_back:
             last += 1  # A finished run may be given more steps.
-        self.steps = Lookahead(steps_on(plan.device, feed, plan.state.step, last, position))
+        self._steps = Lookahead(steps_on(plan.device, feed, plan.state.step, last, position))
+        self._hooks, self._wait, self._world = hooks, wait, World.on_host()
+        self._may_hang, self._has_hung = not feed.gives_host_tensors, False
+
+    def __iter__(self) -> Iterator[StepData]:
+        """Raises DataHung, on every rank, if the job must leave and a rank's data doesn't come."""
+        return self._once_arrived() if self._may_hang else iter(self._steps)
+
+    def _once_arrived(self) -> Iterator[StepData]:
+        """A step begins only when all ranks have its data. Until then the last one can be saved."""
+        steps = iter(self._steps)
+        while True:
+            self._hooks.note_loading()
+            early = self._steps.reach if self._may_yet_change() else self._steps.preload
+            self._patiently(early)
+            if self._world.any(self._has_hung):
+                raise DataHung
+            if (data := next(steps, None)) is None:
+                return
+            yield data
+
+    def _patiently(self, load: Callable[[], Microbatches | None]) -> Microbatches:
+        try:
+            return [] if self._has_hung else self._wait(load) or []
+        except DataHung:
+            self._has_hung = True
+            return []
 
     def _may_yet_change(self) -> bool:
         """Whether a callback that may change the dataset comes before the step's own loading."""
@@ -56,7 +85,8 @@ class NextData:
         if self._progress.reason is not None and self._data.is_stream and in_the_way:
             return None
         changes = self._settings.changes() if self._settings and self._may_yet_change() else {}
-        found = _fingerprint(self.steps.peek(keep=not self._may_yet_change()))
+        peek = partial(self._steps.peek, keep=not self._may_yet_change())
+        found = _fingerprint(self._patiently(peek))
         return found | {"settings": changes} if found and changes else found
 
     def check(
@@ -85,11 +115,11 @@ class NextData:
                 on_change()
             return microbatches
 
-        self.steps.wrap_next(look_again)
+        self._steps.wrap_next(look_again)
 
     def close(self) -> None:
         self._watching.close()
-        self.steps.close()
+        self._steps.close()
 
 
 def _fingerprint(microbatches: Microbatches) -> Fingerprint:

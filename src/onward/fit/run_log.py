@@ -41,6 +41,7 @@ class RunLog:
         self._media: dict[tuple[Kind, str], Media] = {}
         """Those of the open line's step, which the loggers get when it is closed."""
         self._at_first_step = True
+        self._last_written: tuple[int, dict[str, float]] = (-1, {})
 
     def note(self, step: int, values: Mapping[str, float]) -> None:
         self.line |= values
@@ -64,10 +65,21 @@ class RunLog:
         if line:
             self._append(step, line)
             self.lines += 1
+            self._last_written = step, line
         if media := self._take_media(step):
             self.loggers.call("log_media", step, media)
         if line:
             self.loggers.call("log", step, line)
+
+    @contextmanager
+    def line_reopened(self, step: int) -> Iterator[None]:
+        """For a save that comes after the step's line was written, and must still carry it."""
+        written_at, line = self._last_written
+        if is_written := written_at == step:
+            self.line, self.lines = line, self.lines - 1
+        yield
+        if is_written:
+            self.line, self.lines = {}, self.lines + 1
 
     def _take_media(self, step: int) -> list[Media]:
         media, self._media = self._media, {}

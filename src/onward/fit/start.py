@@ -11,7 +11,6 @@ from onward.callbacks.dispatch import Hooks
 from onward.callbacks.run import Inbox, Run
 from onward.checkpoint.reader import Checkpoint
 from onward.data.feed import Feed
-from onward.data.loading.lookahead import Lookahead
 from onward.data.settings import DataSettings
 from onward.distributed.world import World
 from onward.errors import collecting_changes, warn
@@ -21,6 +20,7 @@ from onward.fit.attempt import AttemptTracker
 from onward.fit.before_update import review_by_callbacks
 from onward.fit.checkpointer import Checkpointer, FolderCheckpointer
 from onward.fit.console import Console
+from onward.fit.data_wait import DataWait
 from onward.fit.evaluation import Evaluator
 from onward.fit.figures import Figures
 from onward.fit.first_step import bring_to_first_step
@@ -36,6 +36,7 @@ from onward.fit.run_log import RunLog
 from onward.fit.run_state import RunState
 from onward.fit.step_trace import NoTrace
 from onward.fit.stored_start import closing_mirror, open_stored_run
+from onward.fit.watchdog import watch_for_hangs
 from onward.fit.windows import Windows
 from onward.runfolder.attempts import AttemptFile
 from onward.runfolder.folder import RunFolder
@@ -56,7 +57,8 @@ class Fit:
     world: World
     progress: Progress
     feed: Feed
-    steps: Lookahead
+    next_data: NextData
+    data_wait: DataWait
     stepper: Stepper
     hooks: Hooks
     inbox: Inbox
@@ -117,6 +119,8 @@ def start_fit(
         checkpoint, damaged = folder_start.lock_and_find(
             folder, stack, world, plan.device, shares_disk=mirror.shares_disk
         )
+    before_ending = watch_for_hangs(plan, folder, world, stack)
+    before_ending.append(mirror.close)
     fetched = stack.enter_context(ExitStack())  # a fork's copy of its parent
     if checkpoint is None and (fork := _fork_if_asked(plan, folder, world, fetched)):
         checkpoint = fork.checkpoint
@@ -154,13 +158,15 @@ def start_fit(
     fixed_keys.note_start()
 
     position = progress.position if resumed else None
-    next_data = NextData(plan, feed, progress, hooks, position, settings)
+    data_wait = stack.enter_context(DataWait(interrupts, progress))
+    next_data = NextData(plan, feed, progress, hooks, position, settings, data_wait)
     stack.callback(next_data.close)
     if fork is not None:
         fork.note_changes(run_state, announced, next_data)
     attempt, exempt = AttemptTracker(state, None), frozenset[str]()
     if folder is not None:
         attempt, exempt = _take_over(folder, config, run_state, damaged, checkpoint, fork)
+    before_ending.append(partial(attempt.write, "running"))  # As after a kill, but up to date.
     own = checkpoint if fork is None else None
     trace = start_checks(run_state, own, announced, next_data, attempt, console.say, stack)
     checkpointer = Checkpointer()
@@ -186,7 +192,8 @@ def start_fit(
         world=world,
         progress=progress,
         feed=feed,
-        steps=next_data.steps,
+        next_data=next_data,
+        data_wait=data_wait,
         stepper=run_state.stepper,
         hooks=hooks,
         inbox=inbox,

@@ -80,8 +80,7 @@ def read_attempt(path: Path) -> Attempt | None:
         return None
 
 
-def add_attempt(folder: Path, attempt: Attempt, lock: Lock) -> AttemptFile:
-    number = max((int(path.stem) for path in attempt_paths(folder)), default=0) + 1
+def add_attempt(folder: Path, number: int, attempt: Attempt, lock: Lock) -> AttemptFile:
     file = AttemptFile(folder / f"{number:06d}.json", attempt, lock)
     file.write()
     # Its name must outlast a power cut, or the next start would find steps that nobody took.

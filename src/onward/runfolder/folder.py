@@ -9,11 +9,18 @@ from typing import Any
 from onward.checkpoint.store import Store
 from onward.errors import CheckpointError, InputError
 from onward.files import flush_to_disk, replace_file
-from onward.runfolder.attempts import Attempt, AttemptFile, add_attempt, attempt_paths, read_attempt
+from onward.runfolder.attempts import (
+    Attempt,
+    AttemptFile,
+    add_attempt,
+    attempt_paths,
+    read_attempt,
+)
 from onward.runfolder.config import dump_config
 from onward.runfolder.lock import Lock
 from onward.runfolder.log import Log
 from onward.runfolder.results import result_path
+from onward.runfolder.stacks import stalled_starts
 
 _SIGN_OF_LIFE_SECONDS = 60
 
@@ -75,11 +82,16 @@ class RunFolder:
     def attempt_paths(self) -> list[Path]:
         return attempt_paths(self._attempts)
 
+    def last_start(self) -> int:
+        """Its number. A start that stalls early leaves only its stacks."""
+        attempts = (int(path.stem) for path in self.attempt_paths())
+        return max([0, *attempts, *stalled_starts(self.path)])
+
     def attempts(self) -> list[Attempt]:
         return [*filter(None, map(read_attempt, self.attempt_paths()))]
 
     def add_attempt(self, attempt: Attempt) -> AttemptFile:
-        return add_attempt(self._attempts, attempt, self.lock)
+        return add_attempt(self._attempts, self.last_start() + 1, attempt, self.lock)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         replace_file(self.config, [dump_config(config)])

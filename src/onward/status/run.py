@@ -16,11 +16,12 @@ from onward.runfolder.attempts import Attempt
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.lineage import Fork, read_lineage
 from onward.runfolder.reading import figures_of, reading_run
+from onward.runfolder.stacks import stalled_starts, where_it_stalled
 from onward.storage.copies import Needs, local_run
 from onward.text.formatting import format_duration, format_number, printable
 
 RECENT_LINES, RECENT_BYTES = 20_000, 2**24
-STATUS = Needs(files=("attempts/*",), end_of_log=RECENT_BYTES)
+STATUS = Needs(files=("attempts/*", "stacks/*"), end_of_log=RECENT_BYTES)
 _ACTIVITIES = {"data": "waiting for data"}
 
 
@@ -139,13 +140,17 @@ def status_of(folder: RunFolder) -> Status:
         live, attempts = folder.is_live(), folder.attempts()
         if not live and attempts and attempts[-1].outcome == "running":
             live = folder.is_live()
-        if not (live or folder.exists()):
+        stall = stalled_starts(folder.path).get(folder.last_start())
+        if not (live or stall or folder.exists()):
             raise _no_run(folder.path)
         checkpoints = folder.store.checkpoints()
         manifest, last = _newest_manifest(checkpoints), _last_figures(folder)
         lineage = _lineage(folder)
+        state, detail = _state(live, attempts)
+        if stall is not None:
+            place = stall.relative_to(folder.path)
+            state, detail = "stalled", f"{where_it_stalled(stall)}; see {place}"
 
-    state, detail = _state(live, attempts)
     reached = [*checkpoints, *(found["step"] for found in last.values())]
     step = max([*reached, *(attempt.step for attempt in attempts[-1:])], default=0)
     redone = _steps_redone(attempts)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from xxhash import xxh3_64_hexdigest
 
+from onward import liveness
 from onward.errors import CheckpointError, DamagedCheckpointError
 from onward.files import writing
 from onward.stand_ins import note_in, write_stand_in
@@ -86,6 +87,7 @@ class Downloads:
         except Missing:
             self._raise_if_outdated(piece)
             raise DamagedCheckpointError(f"its object {url} is missing") from None
+        liveness.beat()
         checked = piece.checksum and span.end - span.start == piece.size
         if len(content) != span.end - span.start or (
             checked and xxh3_64_hexdigest(content) != piece.checksum

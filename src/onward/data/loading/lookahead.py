@@ -20,13 +20,20 @@ class Lookahead:
                 raise data
             yield data
 
-    def peek(self, *, keep: bool) -> Microbatches:
-        """The next step's microbatches. With `keep` the step gets these very ones, and otherwise it
-        loads its own. An error gives none here, and is raised when the step's turn comes."""
+    def reach(self) -> None:
+        """Ask for the next step, but don't load it. An error is raised when its turn comes."""
         try:
             self._next = self._next or next(self._steps, None)
         except Exception as error:
             self._next = error
+
+    def preload(self) -> None:
+        self.peek(keep=True)
+
+    def peek(self, *, keep: bool) -> Microbatches:
+        """The next step's microbatches. With `keep` the step gets these very ones, and otherwise it
+        loads its own. An error gives none here, and is raised when the step's turn comes."""
+        self.reach()
         if not isinstance(data := self._next, StepData):
             return []
         try:

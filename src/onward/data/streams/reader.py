@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from onward import liveness
 from onward.data.settings import Watch
 from onward.data.spec import Data
 from onward.data.streams.place import Position, StreamState
@@ -77,6 +78,7 @@ class StreamReader:
             self._note_failure(error, self._epoch, self._read + len(items))
             raise
         self._read += len(items)
+        liveness.beat()  # A resume may replay many.
         if self._watch is not None:
             self._watch.reset()
         if not self._has_read:

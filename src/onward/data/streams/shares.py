@@ -6,6 +6,7 @@ from typing import Any
 from onward.data.batching import Batching, Span
 from onward.data.spec import Data
 from onward.distributed import World
+from onward.distributed.interruptible import interruptible_gather
 from onward.errors import CheckpointError, InputError, warn
 from onward.torchutil.tree import digest, is_opaque
 
@@ -13,6 +14,7 @@ from onward.torchutil.tree import digest, is_opaque
 class StreamShares:
     def __init__(self, data: Data, world: World) -> None:
         self._world, self._drop_last = world, data.drop_last
+        self._gather = interruptible_gather(world)  # Another rank's stream may hang.
         self.per_rank = data.per_rank if world.size > 1 else False
         """None until the ranks have compared their streams."""
 
@@ -38,7 +40,7 @@ class StreamShares:
         """Settle `per_rank` by the streams' first examples."""
         if self.per_rank is not None:
             return
-        self.per_rank = len(set(self._world.gather(digest(first)))) > 1
+        self.per_rank = len(set(self._gather(digest(first)))) > 1
         if not self.per_rank and is_opaque(first):
             raise InputError(
                 "The ranks can't compare this stream's examples. Pass Data(stream, per_rank=True) "
@@ -69,7 +71,7 @@ class StreamShares:
         """The step's number of examples, and the most passes of any rank. All ranks call this."""
         shares = self.of(items, batching)
         mine = len(items), sum(len(share) for _, share in shares), len(shares)
-        read, taken, passes = zip(*self._world.gather(mine), strict=True)
+        read, taken, passes = zip(*self._gather(mine), strict=True)
         if not self.per_rank and len(set(read)) > 1:
             warn(
                 "The ranks' streams begin alike but differ in length, so some examples are left "

@@ -1,0 +1,10 @@
+"""Signs of progress from work that may take long, for the watchdog of `hang_timeout_minutes`."""
+
+beats = 0
+stacks_descriptor = 2
+"""Where a data worker writes its stacks when it is asked to. A forked one inherits this."""
+
+
+def beat() -> None:
+    global beats
+    beats += 1
