@@ -18,6 +18,8 @@ BENCHMARKS = {
     "replicas": "ranks",
     "shard_memory": "ranks",
     "kills": "kills",
+    "stored_save": "stored",
+    "stored_kills": "stored",
     "gpu": "gpu.race",
 }
 

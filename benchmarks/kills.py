@@ -50,21 +50,21 @@ def train(run_dir, workers, steps=60):
         ).fit()
 
 
-def train_noting_warnings(run_dir, workers):
+def train_noting_warnings(run_dir, workers, notes):
     def note(message, category, *_):
         if issubclass(category, OnwardWarning):
-            with (run_dir.parent / "warnings").open("a") as file:
-                print(run_dir.name, message, file=file)
+            with notes.open("a") as file:
+                print(run_dir, message, file=file)
 
     warnings.simplefilter("always", OnwardWarning)
     warnings.showwarning = note
     train(run_dir, workers)
 
 
-def launch(run_dir, workers, lifetime):
+def launch(run_dir, workers, lifetime, notes):
     """Whether the process had to be killed. It is forked, so no moment is spent loading torch."""
     process = multiprocessing.get_context("fork").Process(
-        target=train_noting_warnings, args=(run_dir, workers)
+        target=train_noting_warnings, args=(run_dir, workers, notes)
     )
     process.start()
     process.join(lifetime)
@@ -93,7 +93,7 @@ def campaign(folder, kills, seed=0):
     torch.set_num_threads(1)
     train(folder / "warm-up", 0, steps=1)
     started = time.perf_counter()
-    launch(folder / "reference", 0, None)
+    launch(folder / "reference", 0, None, warned := folder / "warnings")
     duration, expected = time.perf_counter() - started, everything_but_times(folder / "reference")
     chance, tally = random.Random(seed), Counter(mismatches=0, warnings=0)
     while tally["kills"] < kills:
@@ -102,13 +102,13 @@ def campaign(folder, kills, seed=0):
             run_dir,
             chance.choice([0, 0, 2]),
             chance.uniform(0, duration * 0.7) if tally["kills"] < kills else None,
+            warned,
         ):
             tally["kills"] += 1
             tally["kills during a save"] += any(run_dir.glob("checkpoints/.*"))
         tally["runs"] += 1
         tally["mismatches"] += everything_but_times(run_dir) != expected
         tally["steps confirmed"] += sum(a.steps_confirmed for a in read_status(run_dir).attempts)
-    warned = folder / "warnings"
     for line in warned.read_text().splitlines() if warned.exists() else ():
         print(line)
         tally["warnings"] += 1

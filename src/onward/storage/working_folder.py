@@ -144,11 +144,7 @@ class WorkingFolder:
     def upload(self, snapshot: Snapshot) -> Uploaded:
         files = snapshot.files()
         if self._rank:
-            files = {
-                name: file
-                for name, file in files.items()
-                if not (is_saved_state(name) and name.endswith(MANIFEST))
-            }
+            files = {name: file for name, file in files.items() if not _comes_from_rank_0(name)}
         uploaded = self._uploads.upload(files)
         snapshot.require_whole()
         return uploaded
@@ -157,3 +153,8 @@ class WorkingFolder:
         """The log and the results stay, for the script to go on with."""
         remove(self.folder.store.folder)
         remove(self.folder.store.frozen)
+
+
+def _comes_from_rank_0(name: str) -> bool:
+    """Although other ranks have a file of that name."""
+    return name.startswith("stacks/") or (is_saved_state(name) and name.endswith(MANIFEST))
