@@ -79,7 +79,7 @@ def end_of(job):
         if state == "PENDING":  # SLURM would hold a requeued job back for two minutes.
             time.sleep(3)  # It can't start one in the same second in which that ended.
             cluster.run("scontrol", "update", f"JobId={job}", "StartTime=now", check=False)
-        return state not in ("PENDING", "RUNNING", "COMPLETING", "REQUEUED")
+        return state in ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT")
 
     cluster.wait_until(has_ended)
     return cluster.show(job)["JobState"], int(cluster.show(job)["Restarts"])
@@ -148,7 +148,7 @@ def test_the_example_requeues_each_element_of_an_array_at_the_time_limit(straigh
 
 @pytest.mark.parametrize(
     ("launcher", "size"),
-    [("srun --kill-on-bad-exit python", 2), (f"srun -n1 {TORCHRUN}", 2), ("exec python", 1)],
+    [("srun --kill-on-bad-exit python", 2), (f"srun -n1 {TORCHRUN}", 2), ("python", 1)],
     ids=["srun", "torchrun", "no launcher"],
 )
 def test_a_preempted_job_is_requeued(launcher, size, straight):
