@@ -17,6 +17,7 @@ from onward.conf import StopCriterionConf, TrainingConf, as_stop_conf, as_traini
 from onward.data.conflicts import check_against_config
 from onward.data.spec import as_data, as_finite_data, as_named_data
 from onward.distributed import World, slurm
+from onward.distributed.rendezvous import part_from_other_runs
 from onward.distributed.setup import place, take_job_start
 from onward.errors import InputError
 from onward.fit.agenda import NEVER, Agenda, Task
@@ -102,6 +103,7 @@ class Trainer:
         check_against_config(self._data, self.conf, self._stop)
         optimizers = by_name(state.optimizer).values()
         self.device = place([*replicated_modules(state).values()], optimizers, self.conf)
+        part_from_other_runs(self.run_dir)
         refuse_what_cannot_work(state, self.conf, World())
 
     def fit(self) -> Result:

@@ -110,6 +110,17 @@ def test_when_one_rank_cannot_upload_all_end_and_nothing_is_committed(store, tmp
     assert store.steps() == [] and store.head()["holder"] is None
 
 
+def test_an_outage_may_outlast_the_timeout_of_collectives(store, tmp_path):
+    def slow(request):
+        time.sleep(4 * ("state-00001.json" in request.path))
+
+    def fit(rank):
+        return toy.job(store.url(), max_steps=2, collective_timeout_minutes=0.05).fit().step
+
+    store.fault = slow
+    assert on_machines(2, tmp_path, fit) == [2, 2]
+
+
 def test_a_stalled_job_leaves_every_ranks_stacks_in_the_bucket(store, tmp_path):
     def stuck(run):
         time.sleep(600 * run.rank)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.constants import default_pg_nccl_timeout
 
 from onward.distributed.shards import is_sharded
-from onward.errors import InputError
+from onward.errors import OnwardError
 from onward.torchutil import private
 
 _SLOT_BYTES = 4096
@@ -60,15 +60,18 @@ class World:
         self.size: int = 1 if alone else dist.get_world_size(group)
 
     @classmethod
-    def on_host(cls, channel: str = "control") -> "World":
+    def on_host(cls, channel: str = "control", *, patient: bool = False) -> "World":
         """All ranks, over a gloo group of that name. Talk there never waits for a GPU, and a
-        thread that has a channel to itself can't get between another's collectives."""
+        thread that has a channel to itself can't get between another's collectives. A
+        `patient` one has no timeout to speak of; a rank's death still ends its wait."""
         if cls().size == 1:
             return cls()
         parent, group = _side_groups.get(channel, (None, None))
         if parent is not dist.group.WORLD:
             group = dist.new_group(backend="gloo", timeout=timeout_for_new_groups())
             _side_groups[channel] = (dist.group.WORLD, group)
+        if patient:
+            group.set_timeout(timedelta(days=20))
         return cls(group)
 
     def any(self, flag: bool) -> bool:
@@ -127,7 +130,7 @@ class _Failure:
     """An error in a form that is sure to reach the other ranks."""
 
     def __init__(self, error: Exception) -> None:
-        ours = type(error).__module__ == InputError.__module__
+        ours = isinstance(error, OnwardError) and type(error).__module__.startswith("onward.")
         self.kind = type(error) if ours else RuntimeError
         self.message = str(error) if ours else f"Another rank failed: {error!r}"
 

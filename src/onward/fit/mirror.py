@@ -60,7 +60,8 @@ class StoreMirror(Mirror):
     shares_disk = False
 
     def __init__(self, working: WorkingFolder) -> None:
-        self._working, self._world = working, World.on_host("uploading")
+        self._working = working
+        self._world = World.on_host("uploading", patient=True)  # It may wait out an outage.
         self._failure: Exception | None = None
         self._others: list[Index] = []
         self._saving, self._changed = threading.Lock(), threading.Condition()

@@ -15,6 +15,7 @@ from onward.checkpoint.store import Store, locate
 from onward.data.indexed.batch_sampler import epochs_of
 from onward.data.indexed.order import Order
 from onward.data.spec import Data, as_named_data
+from onward.distributed.srun import keep_apart
 from onward.errors import InputError, warn
 from onward.job import Job
 from onward.location import Given
@@ -53,6 +54,7 @@ def _load_run(run: Path, weights: str, overrides: Sequence[str]) -> tuple[Job, D
     config.loggers = []
     if not Store(run).checkpoints():
         locate(run)  # This says so, before the data is loaded for nothing.
+    keep_apart()  # Under srun, each task may have been given another run.
     job = build_job(config)
     # Only now, since a live run may prune a checkpoint while the data loads.
     state, checkpoint = job.state, locate(run, best=weights == "best")
