@@ -163,6 +163,13 @@ def test_videos_are_decoded_cut_and_scaled(tmp_path, monkeypatch):
     assert read_media("lossless.mkv", (96, 256), 9)[0].shape == (6, 3, 96, 160)
 
 
+def test_a_videos_tags_need_not_be_utf_8(tmp_path):
+    write_video(path := tmp_path / "old.mkv", scene(4, 6), "ffv1", "bgr0")
+    assert b"Lavf" in (content := path.read_bytes())  # The encoder's name.
+    path.write_bytes(content.replace(b"Lavf", "Läuf".encode("latin-1")))
+    assert np.array_equal(read(path), scene(4, 6))
+
+
 @pytest.mark.parametrize("name", ["bad.png", "bad.mp4"])
 @pytest.mark.parametrize("keep", [0, 10, 150])
 def test_a_damaged_file_is_named(folder, tmp_path, name, keep):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +26,10 @@ MAX_BYTES = 2**33
 # hosts, and Pillow would hand PostScript to an interpreter.
 _CONTAINERS = "mov,matroska,avi,mpeg,mpegvideo,mpegts,gif"
 _FORMATS = ("PNG", "JPEG", "WEBP", "BMP", "TIFF", "GIF")
+# Before version 19, PyAV refuses a file whose tags aren't UTF-8, unless it is told otherwise.
+_LAX_TAGS: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
 _WANTED = (
     "Pass a folder of your own images or videos, or both, as data.path=path/to/folder. "
     f"These are read, in subfolders too: {' '.join(IMAGES + VIDEOS)}"
@@ -113,7 +118,7 @@ def _image_frames(file: Path) -> Iterator[Image.Image]:
 def _video_frames(file: Path) -> Iterator[Image.Image]:
     options = {"format_whitelist": _CONTAINERS}
     # An absolute path, or FFmpeg would take a name with a colon for an address.
-    with av.open(str(file.absolute()), options=options, metadata_errors="ignore") as container:
+    with av.open(str(file.absolute()), options=options, **_LAX_TAGS) as container:
         for stream in container.streams.video[:1]:
             if stream.codec_context is None:
                 raise ValueError("there is no decoder for it")
