@@ -98,6 +98,8 @@ LOADERS = {
 def plain_loop(make, epochs):
     torch.manual_seed(0)
     loader, found = make(), []
+    if loader.num_workers:
+        loader.multiprocessing_context = "fork"  # Python 3.14's default can't take local classes.
     for epoch in range(epochs):
         getattr(loader.dataset, "set_epoch", int)(epoch)
         found += [[batch.tolist()] for batch in loader]
