@@ -12,8 +12,9 @@ import support
 import toy
 from toy import At, Noisy, StatefulStream
 
-from onward import Callback
+from onward import Callback, Data
 from onward.callbacks import PerformanceCallback
+from onward.errors import InputError, OnwardWarning
 from onward.status import read_status
 from onward.weights import load_weights
 
@@ -78,6 +79,10 @@ def stuck_after(step, hang=sleep, rank=0):
     return {"loss_fn": stuck_loss, "callbacks": [arm]}
 
 
+def deep_down(levels=120):
+    return deep_down(levels - 1) if levels else sleep()
+
+
 def hold_the_interpreter():
     ctypes.PyDLL(None).sleep(600)
 
@@ -96,7 +101,7 @@ def straight(tmp_path_factory):
 @pytest.mark.parametrize(
     ("options", "code", "where"),
     [
-        (lambda: stuck_after(7), 124, "rank 0 in sleep (test_hangs.py:"),
+        (lambda: stuck_after(7, deep_down), 124, "rank 0 in sleep (test_hangs.py:"),
         (lambda: stuck_after(7, hold_the_interpreter), 1, "rank 0 in hold_the_interpreter ("),
         (lambda: {"data": Hangs(28), "num_workers": 1}, 124, "a data worker of rank 0 in sleep ("),
     ],
@@ -109,7 +114,7 @@ def test_a_hang_ends_the_job_and_status_says_where(tmp_path, straight, options, 
     status = read_status(run)
     assert status.state == "stalled" and status.detail.startswith(where)
     assert status.step == 7 or code == 1
-    assert "in _take_steps" in (run / "stacks/000001/rank-00000.txt").read_text()
+    assert "test_hangs.py" in (run / "stacks/000001/rank-00000.txt").read_text()
 
     toy.job(run, hang_timeout_minutes=5).fit()
     support.assert_same_run(run, straight)
@@ -233,11 +238,89 @@ def test_all_ranks_save_when_the_data_of_one_hangs(tmp_path, kind):
         toy.job(tmp_path / "straight", **options(lambda: None)).fit()
         with pytest.raises(SystemExit, match="143"):
             toy.job(tmp_path / "run", **options(lambda: rank and signal_and_sleep(pids))).fit()
+        assert support.checkpoint_steps(tmp_path / "run")[-1] == (10 if "valid" in kind else 7)
+        toy.job(tmp_path / "run", **options(lambda: None)).fit()
 
     ranks.results(2, interrupted)
-    assert support.checkpoint_steps(tmp_path / "run")[-1] == (10 if "valid" in kind else 7)
-    ranks.results(2, lambda rank: toy.job(tmp_path / "run", **options(lambda: None)).fit().step)
     support.assert_same_run(tmp_path / "run", tmp_path / "straight")
+
+
+def test_a_generator_that_was_cut_off_is_not_taken_for_finished():
+    def examples():
+        yield from toy.Stream(22)
+        signal_and_sleep()
+
+    job = toy.job(data=examples(), max_epochs=1, cosine=False)
+    with pytest.raises(SystemExit), pytest.warns(OnwardWarning, match="is an iterator"):
+        job.fit()
+    with pytest.raises(InputError, match="Build the stream again"):
+        job.fit()
+
+
+@pytest.mark.parametrize("holder", ["extras", "callback"])
+def test_a_load_that_changes_saved_state_is_waited_for(tmp_path, holder):
+    class Counting(Hangs):
+        total = 0
+
+        def __getitem__(self, index):
+            self.total += 1
+            x, y, ids = super().__getitem__(index)
+            return x + self.total / 100, y, ids
+
+        def state_dict(self):
+            return {"total": self.total}
+
+        def load_state_dict(self, state):
+            self.total = state["total"]
+
+    class Keeps(Callback):
+        def __init__(self, data):
+            self.data = data
+
+        def on_checkpoint_save(self, run, checkpoint):
+            checkpoint.update(self.data.state_dict())
+
+        def on_checkpoint_load(self, run, checkpoint):
+            self.data.load_state_dict(checkpoint)
+
+    def fit(name, data):
+        kept = {"extras": {"data": data}} if holder == "extras" else {"callbacks": [Keeps(data)]}
+        toy.job(tmp_path / name, data=data, **kept).fit()
+
+    def slow():
+        os.kill(os.getpid(), signal.SIGTERM)
+        time.sleep(1)
+
+    fit("straight", Counting(0))
+    with pytest.raises(SystemExit):
+        fit("run", Counting(28, slow))
+    fit("run", Counting(0))
+    support.assert_same_run(tmp_path / "run", tmp_path / "straight")
+
+
+def test_a_dataset_sees_the_epoch_of_the_step_that_it_is_read_for(tmp_path):
+    class Asks(Noisy, Callback):
+        def on_fit_start(self, run):
+            self.run, self.epochs = run, []
+
+        def __getitem__(self, index):
+            self.epochs.append(self.run.epoch)
+            return super().__getitem__(index)
+
+    data = Asks(4)
+    toy.job(tmp_path, data=data, callbacks=[data], max_steps=3, save_network_freq=2).fit()
+    assert data.epochs[:12] == [0] * 4 + [1] * 4 + [2] * 4
+
+
+def test_a_slow_filling_of_a_shuffle_buffer_is_progress():
+    class Slow(toy.Stream):
+        def __iter__(self):
+            return (time.sleep(0.03) or example for example in super().__iter__())
+
+    data = Data(Slow(100), shuffle_buffer=80)
+    assert (
+        in_a_process(toy.job(data=data, max_steps=1, hang_timeout_minutes=1.5 * SECONDS).fit) == 0
+    )
 
 
 def test_a_steps_time_includes_its_loading(monkeypatch):

@@ -177,6 +177,43 @@ def test_replies_that_are_slower_than_the_timeout_get_more_time(store, monkeypat
     assert sum("model.safetensors" in request.path for request in store.requests) == 2
 
 
+def test_pruned_checkpoints_are_deleted_although_the_store_never_catches_up(store, monkeypatch):
+    monkeypatch.setenv("ONWARD_LEASE_SECONDS", "0.2")
+
+    class Stops(toy.Callback):
+        def on_step_end(self, run):
+            if sum(request.method == "POST" for request in store.requests) > 3:
+                run.stop()
+
+    store.fault = stores.slow(0.02)
+    job = toy.job(store.url(), callbacks=[Stops()], max_steps=10**4, save_network_freq=1)
+    assert job.fit().reason == "callback"
+
+
+def test_a_second_ctrl_c_leaves_the_run_free(store):
+    def press_twice(run):
+        for _ in range(2):
+            signal.raise_signal(signal.SIGINT)
+
+    with pytest.raises(KeyboardInterrupt):
+        toy.job(store.url(), callbacks=[At(7, press_twice)]).fit()
+    assert store.head()["holder"] is None
+    assert toy.job(store.url()).fit().step == 18
+
+
+def test_a_stall_at_the_start_adds_only_its_stacks(store):
+    class Stuck(toy.Callback):
+        def on_fit_start(self, run):
+            time.sleep(600)
+
+    short(store.url()).fit()
+    before, job = store.index(), short(store.url(), callbacks=[Stuck()], hang_timeout_minutes=0.02)
+    (process := ranks.FORK.Process(target=job.fit)).start()
+    process.join()
+    assert read_status(store.url()).state == "stalled"
+    assert store.index().keys() == {*before, "stacks/000002/rank-00000.txt"}
+
+
 def test_the_client_process_may_be_killed(store, tmp_path, straight):
     def kill_it(run):
         children = psutil.Process().children()

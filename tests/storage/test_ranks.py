@@ -67,16 +67,18 @@ def test_two_ranks_resume_on_empty_machines(store, tmp_path, model):
 
 
 def test_each_rank_keeps_its_own_results_and_the_number_may_change(store, tmp_path):
-    def fit(steps):
+    def fit(steps, run_dir=None):
         options = {"max_steps": steps, "cosine": False, "callbacks": [OwnNotes()]}
-        return lambda rank: toy.job(store.url(), **options).fit().step
+        return lambda rank: toy.job(run_dir or store.url(), **options).fit().step
 
-    on_machines(2, tmp_path, fit(2))
+    ranks.results(2, fit(2, tmp_path / "local"))
+    store.put_folder(tmp_path / "local", "run")
+    assert fit(3)(0) == 3
     on_machines(2, tmp_path, fit(4))
-    assert fit(6)(0) == 6
+    on_machines(2, tmp_path, fit(6))
     assert support.files_in(store.copy_to(tmp_path / "copy") / "results") == {
-        "rank-0.txt": b"ended at 2\nended at 4\nended at 6\n",
-        "rank-1.txt": b"ended at 2\nended at 4\n",
+        "rank-0.txt": b"ended at 2\nended at 3\nended at 4\nended at 6\n",
+        "rank-1.txt": b"ended at 2\nended at 4\nended at 6\n",
     }
 
 
@@ -100,6 +102,20 @@ def test_frozen_shards_damage_and_a_fork(store, tmp_path):
         copy = store.copy_to(tmp_path / run, run)
         support.assert_same_run(copy, tmp_path / "local")
         assert support.files_in(copy / "frozen") == support.files_in(tmp_path / "local/frozen")
+
+
+def test_every_rank_of_a_fork_has_the_best_checkpoint_of_its_parent(store, tmp_path):
+    class TakesTheBest(Callback):
+        def on_fit_end(self, run):
+            self.iterations = load_weights(toy.net(), run.run_dir, "best").iterations
+
+    def fork(rank):
+        toy.job(store.url(), fork_from=parent, callbacks=[best := TakesTheBest()], **options).fit()
+        return best.iterations
+
+    options, parent = {"best_metric": "train/loss", "best_mode": "max"}, tmp_path / "parent"
+    best_step = toy.job(parent, **options).fit().best_step
+    assert best_step < 18 and on_machines(2, tmp_path, fork) == [best_step] * 2
 
 
 def test_when_one_rank_cannot_upload_all_end_and_nothing_is_committed(store, tmp_path):

@@ -138,7 +138,8 @@ def verify(folder: Path, rank: int = 0, ranks: int = 1, sound: set[Path] | None 
     manifest, sound = read_manifest(folder), set() if sound is None else sound
     for place, name in enumerate([*sorted(manifest.files), *sorted(manifest.frozen)]):
         # Each takes the files that it goes on to read, since it may have to fetch them.
-        if (int(name[6:11]) if name.startswith("state-") else place) % ranks != rank:
+        writer = re.match(r"state-([0-9]+)", name)
+        if (int(writer[1]) if writer else place) % ranks != rank:
             continue
         if name in manifest.files:
             if not stand_ins.can_wait(folder / name):

@@ -5,7 +5,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from onward.distributed.world import World
+from onward.distributed.world import World, forget_channel
+
+_CHANNEL = "streams"
+
+
+def abandon_gathers() -> None:
+    """On every rank, if one of them may have given a gather up. That stays on its channel."""
+    forget_channel(_CHANNEL)
 
 
 def interruptible_gather(world: World) -> Callable[[Any], list[Any]]:
@@ -13,7 +20,7 @@ def interruptible_gather(world: World) -> Callable[[Any], list[Any]]:
     exchange's way."""
     if world.size == 1:
         return world.gather
-    channel = World.on_host("streams")
+    channel = World.on_host(_CHANNEL)
 
     def gather(value: Any) -> list[Any]:
         result: Future[list[Any]] = Future()

@@ -27,6 +27,11 @@ def forget_side_groups() -> None:
     _chosen_timeouts.clear()
 
 
+def forget_channel(channel: str) -> None:
+    """Its next use makes a new group. Every rank must call this."""
+    _side_groups.pop(channel, None)
+
+
 def set_timeout(timeout: timedelta) -> None:
     """For the collectives of the default group, and of Onward's groups, now and later."""
     default: Any = dist.group.WORLD

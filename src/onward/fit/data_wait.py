@@ -10,7 +10,7 @@ from typing import Any, Self, TypeVar
 from onward.fit.interrupts import Interrupts
 from onward.state.progress import Progress
 
-_PATIENCE_SECONDS = 5
+_PATIENCE_SECONDS = 10
 _FIRST_PATIENCE_SECONDS = 60
 """With the time limit, before the first step. Otherwise a short job might never advance."""
 

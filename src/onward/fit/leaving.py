@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn, TypeVar
 
+from onward.distributed.interruptible import abandon_gathers
 from onward.fit.data_wait import DataHung
 from onward.fit.evaluation import Cancelled
 from onward.fit.start import Fit
@@ -70,6 +71,7 @@ def leave_between_steps(fit: Fit) -> NoReturn:
 
 
 def exit_interrupted(fit: Fit, vote: Vote) -> NoReturn:
+    abandon_gathers()
     fit.checkpointer.finish()
     cause = signal.Signals(vote.signal).name if vote.signal else "the time limit"
     saved = " Saved: the same command resumes it." if fit.run.run_dir else ""

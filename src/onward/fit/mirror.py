@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from onward import liveness
@@ -35,7 +35,7 @@ class Mirror:
         if self.error is not None:
             raise self.error
 
-    def begin(self, state: TrainState) -> None:
+    def begin(self, state: TrainState, world: World) -> None:
         """The start has put the folder in order."""
 
     @contextmanager
@@ -77,9 +77,9 @@ class StoreMirror(Mirror):
     def error(self) -> Exception | None:  # type: ignore[override]
         return self._failure or self._working.lease_error
 
-    def begin(self, state: TrainState) -> None:
+    def begin(self, state: TrainState, world: World) -> None:
         self._state = state
-        self._working.begin_at(state.step)
+        self._working.follow(world.on_first(self._working.checkpoint_files))
         self._be_patient(math.inf)
         self._thread = threading.Thread(target=self._upload, name="onward-upload", daemon=True)
         self._thread.start()
@@ -104,7 +104,11 @@ class StoreMirror(Mirror):
         with self._changed:
             closed, self._closing = self._closing, True
             self._changed.notify_all()
-        if closed or not wait:
+        if closed:
+            return
+        if not wait:  # If the store doesn't answer at once, the next job has to wait for the lease.
+            (letting_go := threading.Thread(target=self._working.release, daemon=True)).start()
+            letting_go.join(1)
             return
         if self._thread is not None:
             self._be_patient(_LAST_PATIENCE_SECONDS)
@@ -112,6 +116,9 @@ class StoreMirror(Mirror):
             self._be_patient(PATIENCE_SECONDS)
             self._thread.join()
             self._store_the_rest()
+        elif self._working.is_filled and self._world.rank == 0:
+            with suppress(OnwardError):
+                self._working.store_stacks()
         self._working.release()
 
     def _store_the_rest(self) -> None:
@@ -141,7 +148,8 @@ class StoreMirror(Mirror):
             offered = self._offered
         with self._changed:
             while not self._changed.wait_for(lambda: self._stored >= offered, 0.05):
-                liveness.beat()  # This wait has a limit of its own.
+                if math.isfinite(self._patience):  # Then this wait has a limit of its own.
+                    liveness.beat()
 
     def _upload(self) -> None:
         """Even after an error it takes part in each round, so that no other rank waits for it."""
@@ -155,7 +163,7 @@ class StoreMirror(Mirror):
             elif self._world.rank == 0 and self.error is None:
                 with self._noting_errors():
                     self._upload_alone(self._state.step + 1)
-            if self._world.rank == 0 and self.error is None and self._stored == self._offered:
+            if self._world.rank == 0 and self.error is None:
                 with self._noting_errors():
                     self._working.commits.delete_dropped()
             pause = lease_seconds()
@@ -172,7 +180,7 @@ class StoreMirror(Mirror):
         def upload() -> Index:
             self.raise_any_error()
             own.append(self._working.upload(offer.snapshot))
-            return own[0].index if world.rank else {}
+            return own[0].files if world.rank else {}
 
         with self._noting_errors():
             # A rank may have looked just before the next save was offered.
@@ -210,8 +218,9 @@ class StoreMirror(Mirror):
 
     def _gives_up(self, seconds: float) -> bool:
         now = time.monotonic()
-        if seconds > PATIENCE_SECONDS < self._patience and self._told < now - seconds:
-            self._told = now  # once for each outage
+        is_news = seconds > PATIENCE_SECONDS and self._told < now - seconds
+        if is_news and self._patience > PATIENCE_SECONDS:
+            self._told = now
             tell(
                 f"{self._working.url} can't be reached ({self._working.bucket.trouble}). Onward "
                 "keeps trying. Until then, new checkpoints are only on this machine."

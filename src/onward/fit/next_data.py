@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from onward.torchutil.tree import digest, leaves
 
 _SUMMED_ELEMENTS = 4096
 
+Loaded = TypeVar("Loaded")
 Fingerprint = dict[str, Any] | None
 """Of a rank's first microbatch: its "place" in the step, its "bits" and a "sum". Also the
 "settings" of the dataset that the run has changed, if any."""
@@ -50,6 +51,7 @@ class NextData:
         self._steps = Lookahead(steps_on(plan.device, feed, plan.state.step, last, position))
         self._hooks, self._wait, self._world = hooks, wait, World.on_host()
         self._may_hang, self._has_hung = not feed.gives_host_tensors, False
+        self._loads_early = self._read_ahead or not _loading_may_change_state(plan, hooks)
 
     def __iter__(self) -> Iterator[StepData]:
         """Raises DataHung, on every rank, if the job must leave and a rank's data doesn't come."""
@@ -60,20 +62,28 @@ class NextData:
         steps = iter(self._steps)
         while True:
             self._hooks.note_loading()
-            early = self._steps.reach if self._may_yet_change() else self._steps.preload
-            self._patiently(early)
+            if self._loads_early and not self._may_yet_change():
+                self._patiently(partial(self._peek, keep=True))
+            else:
+                self._patiently(self._steps.reach)
             if self._world.any(self._has_hung):
                 raise DataHung
             if (data := next(steps, None)) is None:
                 return
             yield data
 
-    def _patiently(self, load: Callable[[], Microbatches | None]) -> Microbatches:
+    def _patiently(self, load: Callable[[], Loaded]) -> Loaded | None:
         try:
-            return [] if self._has_hung else self._wait(load) or []
+            return None if self._has_hung else self._wait(load)
         except DataHung:
             self._has_hung = True
+            return None
+
+    def _peek(self, *, keep: bool) -> Microbatches:
+        if (data := self._steps.reach()) is None:
             return []
+        with self._progress.looking_at(data):
+            return self._steps.peek(keep=keep)
 
     def _may_yet_change(self) -> bool:
         """Whether a callback that may change the dataset comes before the step's own loading."""
@@ -85,8 +95,8 @@ class NextData:
         if self._progress.reason is not None and self._data.is_stream and in_the_way:
             return None
         changes = self._settings.changes() if self._settings and self._may_yet_change() else {}
-        peek = partial(self._steps.peek, keep=not self._may_yet_change())
-        found = _fingerprint(self._patiently(peek))
+        peek = partial(self._peek, keep=not self._may_yet_change())
+        found = _fingerprint(self._patiently(peek) or [])
         return found | {"settings": changes} if found and changes else found
 
     def check(
@@ -120,6 +130,24 @@ class NextData:
     def close(self) -> None:
         self._watching.close()
         self._steps.close()
+
+
+def _loading_may_change_state(plan: Plan, hooks: Hooks) -> bool:
+    """As a dataset does whose generator is among the extras. Once some of a step is loaded, the
+    step before it can then no longer be saved."""
+    if any(not isinstance(extra, torch.nn.Module) for extra in plan.state.extras.values()):
+        return True
+    saving = [getattr(hook, "__self__", hook) for hook in hooks.overridden["on_checkpoint_save"]]
+    return not _with_its_parts(plan.data.dataset).isdisjoint(
+        part for callback in saving for part in _with_its_parts(callback)
+    )
+
+
+def _with_its_parts(owner: object) -> set[int]:
+    parts = getattr(owner, "__dict__", {}).values()
+    return {
+        id(it) for it in (owner, *parts) if not isinstance(it, int | float | str | tuple | None)
+    }
 
 
 def _fingerprint(microbatches: Microbatches) -> Fingerprint:

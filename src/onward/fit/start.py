@@ -112,7 +112,7 @@ def start_fit(
         mirror, working_folder = open_stored_run(plan.url, world, stack)
         plan = replace(plan, run_dir=working_folder)
     interrupts = stack.enter_context(Interrupts(conf, job_start, several_ranks=world.size > 1))
-    stack.enter_context(closing_mirror(mirror))
+    stack.enter_context(closing_mirror(mirror))  # again, so that no signal cuts the last upload
     folder = None if plan.run_dir is None else RunFolder(plan.run_dir)
     damaged, fork = dict[Path, str](), None
     if folder is not None:
@@ -182,7 +182,7 @@ def start_fit(
     if fork is not None:
         fork.announce(console.say)
     fetched.close()
-    mirror.begin(state)
+    mirror.begin(state, world)
     stack.enter_context(console.showing_progress())
     progress.start_clock()
     return Fit(

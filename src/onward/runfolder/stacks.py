@@ -11,7 +11,7 @@ from onward.files import remove
 _MAX_BYTES = 2**20
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _LIBRARY = re.compile(r"^<frozen|/(site|dist)-packages/|/lib/python3|/src/onward/")
-_ROOTS = {("trainer.py", "fit"): "", ("worker.py", "_worker_loop"): "a data worker of "}
+_ROOTS = {("trainer.py", "fit"), ("worker.py", "_worker_loop")}
 _ACTIVITIES = {
     "onward/distributed/": "waiting for other ranks",
     "onward/step/reduction.py": "waiting for other ranks",
@@ -81,13 +81,18 @@ def where_it_stalled(folder: Path) -> str:
 
 def _threads(text: str) -> Iterator[tuple[str, list[_Frame]]]:
     """Those that train or load, with their frames inside that, the innermost first."""
-    for section in re.split(r"^(?:Current t|T)hread 0x", text, flags=re.MULTILINE):
-        frames = [_Frame(*match) for match in _FRAME.findall(section)]
-        for depth, frame in enumerate(frames):
-            whose = _ROOTS.get((PurePath(frame.file).name, frame.function))
-            if whose is not None and _LIBRARY.search(frame.file):
+    for number, process in enumerate(re.split(r"^Process [0-9]+:$", text, flags=re.MULTILINE)):
+        whose = "a data worker of " if number else ""
+        for thread in re.split(r"^(?:Current t|T)hread 0x", process, flags=re.MULTILINE):
+            frames = [_Frame(*match) for match in _FRAME.findall(thread)]
+            depth = next((at for at, frame in enumerate(frames) if _is_root(frame)), None)
+            if depth is not None or "\n  ...\n" in thread:  # A deep stack is cut short.
                 yield whose, frames[:depth]
-                break
+
+
+def _is_root(frame: _Frame) -> bool:
+    is_named_so = (PurePath(frame.file).name, frame.function) in _ROOTS
+    return is_named_so and _LIBRARY.search(frame.file) is not None
 
 
 def _activity(frames: list[_Frame]) -> str:

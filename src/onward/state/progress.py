@@ -108,6 +108,16 @@ class Progress:
     def begin(self, data: StepData) -> None:
         self.epoch, self.examples = data.epoch, data.examples
 
+    @contextmanager
+    def looking_at(self, data: StepData) -> Iterator[None]:
+        """For loading a step before it begins. A dataset may ask the run for its epoch."""
+        before = self.epoch, self.examples
+        self.begin(data)
+        try:
+            yield
+        finally:
+            self.epoch, self.examples = before
+
     def advance(self, data: StepData, result: StepResult) -> None:
         started, self._clock = self._clock, time.perf_counter()
         self._state.record.add(

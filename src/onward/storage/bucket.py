@@ -16,6 +16,7 @@ PATIENCE_SECONDS = 20.0
 _TIMEOUTS = (15, 30, 60, 120, 240, 480)
 _LONGEST_PAUSE_SECONDS = 4.0
 _PAST_THE_END = 416
+_SMALL_BYTES = 2**16
 _VARIABLES = {
     "s3": "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL",
     "gs": "GOOGLE_APPLICATION_CREDENTIALS",
@@ -55,7 +56,8 @@ class Bucket:
     def __init__(self, url: Url) -> None:
         self._name, self._variables = str(Url(url.scheme, url.bucket)), _VARIABLES[url.scheme]
         self._client, self._closed = Client(self._name), threading.Event()
-        self._timeout = 0
+        self._levels = {False: 0, True: 0}
+        """Which of the timeouts applies, for small requests and for those that move much."""
         self.gives_up: Callable[[float], bool] = lambda seconds: seconds > PATIENCE_SECONDS
         """Asked with how long a request has been failing."""
         self.trouble: Failure | None = None
@@ -117,12 +119,15 @@ class Bucket:
 
     def _request(self, verb: str, key: Any, content: bytes = b"", **options: Any) -> Reply:
         began = time.monotonic()
+        is_large = verb in ("put_file", "list", "get_range") or len(content) > _SMALL_BYTES
         for tries in count():
             if self._closed.is_set():
                 break
-            level = self._timeout
+            level, sent = self._levels[is_large], time.monotonic()
             reply = self._client.ask(_TIMEOUTS[level], verb, key, content, **options)
             if (failure := reply.failure) is None or failure.status == _PAST_THE_END:
+                if level and time.monotonic() - sent < _TIMEOUTS[level - 1] / 2:
+                    self._levels[is_large] = level - 1
                 self.trouble = None
                 return reply
             self._raise_if_lasting(failure, verb)
@@ -130,7 +135,7 @@ class Bucket:
             if self.gives_up(seconds := time.monotonic() - began):
                 raise StorageError(self._unreachable(failure, seconds))
             if failure.kind == "Timeout":  # The link may just be slow, so later ones get more time.
-                self._timeout = min(level + 1, len(_TIMEOUTS) - 1)
+                self._levels[is_large] = min(level + 1, len(_TIMEOUTS) - 1)
             pause = min(0.05 * 2 ** min(tries, 10), _LONGEST_PAUSE_SECONDS)
             # Not the global generator, which belongs to the training.
             self._closed.wait(pause * random.SystemRandom().uniform(0.5, 1))

@@ -26,7 +26,7 @@ class Commits:
 
     def commit(self, own: Uploaded, others: Sequence[Index]) -> None:
         theirs = {name: entry for index in others for name, entry in index.items()}
-        index = own.index | {name: theirs[name] for name in own.elsewhere}
+        index = own.files | {name: theirs[name] for name in own.elsewhere}
         index |= {name: entry for name, entry in theirs.items() if not is_saved_state(name)}
         if index != self.index or self._lease.head.index is None:
             key = self._lease.writer.key_for("index.json", str(self._lease.head.writes))
@@ -34,7 +34,7 @@ class Commits:
             self._lease.commit(key)
             self.index = index
         # A rank may bring up again any file that it still has.
-        needed = self._with_index(keys_in([own.index, *others]))
+        needed = self._with_index(keys_in([own.files, *others]))
         self._dropped |= dict.fromkeys(self._needed - needed, time.monotonic())
         self._needed = needed
 
@@ -50,6 +50,7 @@ class Commits:
         """Those of uploads that were never committed. Only a job that has finished uploading on
         all its ranks can tell its own."""
         me, skip = self._lease.writer, len(self._url.parts)
+        last_job = me.job if own_too else me.job - 1
         keys = ("/".join(it.key.split("/")[skip:]) for it in self._bucket.below(self._url.key))
         self._delete(
             [
@@ -57,7 +58,7 @@ class Commits:
                 for key in keys
                 if (writer := writer_of(key)) is not None
                 and writer.run == me.run
-                and writer.job < me.job + own_too
+                and writer.job <= last_job
                 and key not in self._needed
                 and key not in self._dropped
             ]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 PIECE_BYTES = 2**24
 MAX_INDEX_BYTES = 2**30
+UNKNOWN_RANK = -1
 
 
 class Piece(NamedTuple):
@@ -19,7 +20,7 @@ class Piece(NamedTuple):
 
 class Entry(NamedTuple):
     pieces: tuple[Piece, ...]
-    rank: int = 0
+    rank: int = UNKNOWN_RANK
     """The one that wrote it."""
 
     @property

@@ -47,6 +47,8 @@ class Lease:
 
     def commit(self, index: str) -> None:
         self._change(index=index)
+        if self.head.index != index:
+            raise CheckpointError(f"This job has let go of {self._url}.")
 
     def release(self) -> None:
         """If this fails, the next job only has to wait."""
@@ -103,7 +105,9 @@ class Lease:
             return seen
         silent = max(0.0, now - seen.modified - 1)  # Stores give whole seconds.
         if (left := holder.seconds - silent) > 0:
-            tell(f"Waiting up to {math.ceil(left)} s to see whether the last job in {self._url} is alive.")
+            tell(
+                f"Waiting up to {math.ceil(left)} s to see whether the last job in {self._url} is alive."
+            )
         deadline = time.monotonic() + left
         while (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, holder.seconds / _RENEWALS / 5))

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -17,6 +17,7 @@ from onward.stand_ins import note_in
 from onward.storage.bucket import Bucket
 from onward.storage.index import (
     PIECE_BYTES,
+    UNKNOWN_RANK,
     Entry,
     Index,
     Piece,
@@ -50,8 +51,8 @@ def _stamp(status: os.stat_result, most_bytes: int = 2**63) -> _Stamp:
 
 @dataclass
 class Uploaded:
-    index: Index
-    elsewhere: list[str]
+    files: Index
+    elsewhere: list[str] = field(default_factory=list)
     """The files that another rank has."""
 
 
@@ -62,6 +63,8 @@ class Uploads:
         # Only what the last upload had, since the objects of anything else may have been deleted.
         self._known: dict[tuple[str, _Stamp], Entry] = {}
         self._last: Index = {}
+        self._borrowed: dict[str, _Stamp] = {}
+        """Files that every rank was given. They count as rank 0's until another changes its own."""
 
     def note_download(self, name: str, path: Path, entry: Entry) -> None:
         """The store has this file already."""
@@ -69,18 +72,22 @@ class Uploads:
             self._known[_place(name), _stamp(path.stat())] = entry
         else:
             self._last[name] = entry
+        if entry.rank == UNKNOWN_RANK and self._rank and not is_saved_state(name):
+            self._borrowed[name] = _stamp(path.stat())
 
     def upload(self, files: Mapping[str, File]) -> Uploaded:
-        uploaded, known, changed = Uploaded({}, []), dict[tuple[str, _Stamp], Entry](), []
+        uploaded, known, changed = Uploaded({}), dict[tuple[str, _Stamp], Entry](), []
         for name, file in files.items():
             with suppress(FileNotFoundError):
                 key = _place(name), _stamp(file.path.stat(), file.most_bytes)
+                if self._borrowed.get(name) == key[1]:
+                    continue
                 if key in self._known:
-                    uploaded.index[name] = known[key] = self._known[key]
+                    uploaded.files[name] = known[key] = self._known[key]
                 elif (note := note_in(file.path) if is_saved_state(name) else None) is None:
                     changed.append(name)
                 elif note:
-                    uploaded.index[name] = known[key] = decode_entry(note)
+                    uploaded.files[name] = known[key] = decode_entry(note)
                 else:
                     uploaded.elsewhere.append(name)
 
@@ -88,12 +95,12 @@ class Uploads:
             with suppress(FileNotFoundError), files[name].path.open("rb") as opened:
                 stamp = _stamp(os.fstat(opened.fileno()), files[name].most_bytes)
                 settled = time.time() - stamp.modified / 1e9 > _CLOCK_TICK_SECONDS
-                uploaded.index[name] = entry = self._send(name, opened.fileno(), stamp.size)
+                uploaded.files[name] = entry = self._send(name, opened.fileno(), stamp.size)
                 if settled or is_saved_state(name):
                     known[_place(name), stamp] = entry
 
         in_parallel(send, changed)
-        self._known, self._last = known, uploaded.index
+        self._known, self._last = known, uploaded.files
         return uploaded
 
     def _send(self, name: str, descriptor: int, size: int) -> Entry:
@@ -103,9 +110,11 @@ class Uploads:
         start = sum(piece.size for piece in kept)
         if before is not None and start == size == before.size:
             return before
+        # Rank 0 has every rank's files, so it may just be storing a copied one anew.
+        rank = before.rank if before is not None and self._rank == 0 else self._rank
         spans = [(at, min(PIECE_BYTES, size - at)) for at in range(start, size, PIECE_BYTES)]
         sent = in_parallel(partial(self._send_piece, name, descriptor), spans)
-        return Entry((*kept, *sent), self._rank)
+        return Entry((*kept, *sent), rank)
 
     def _unchanged_start(self, before: Entry, descriptor: int, size: int) -> list[Piece]:
         """The pieces to keep of a file that has grown, as a log does. One that is no larger than

@@ -12,21 +12,22 @@ from pathlib import Path
 from onward.checkpoint.manifest import MANIFEST
 from onward.checkpoint.naming import STEP_NAME
 from onward.errors import CheckpointError, DamagedCheckpointError, WriteError, known_as, warn
-from onward.files import remove
+from onward.files import remove, replace_file
 from onward.location import Url
 from onward.runfolder.folder import RunFolder
-from onward.stand_ins import Source, note_in, served_by
+from onward.runfolder.stacks import stalled_starts
+from onward.stand_ins import Source, note_in, served_by, write_stand_in
 from onward.storage.bucket import Bucket, Missing
 from onward.storage.commits import Commits
 from onward.storage.downloads import Downloads
 from onward.storage.head import Head
-from onward.storage.index import Entry, Index, Writer, decode_entry, is_saved_state
+from onward.storage.index import UNKNOWN_RANK, Entry, Index, Writer, decode_entry, is_saved_state
 from onward.storage.lease import Lease
 from onward.storage.parallel import in_parallel
 from onward.storage.scratch import scratch_for_job
 from onward.storage.snapshot import Snapshot
 from onward.storage.stored_run import Stored, lost_index, read_index, read_run
-from onward.storage.uploads import Uploaded, Uploads
+from onward.storage.uploads import File, Uploaded, Uploads
 
 
 class WorkingFolder:
@@ -36,7 +37,7 @@ class WorkingFolder:
         self.url, self._rank, self._stack = url, rank, stack
         self.bucket = stack.enter_context(Bucket(url))
         self._lease: Lease | None = None
-        self._snapshots = count()
+        self._snapshots, self.is_filled = count(), False
         self.await_uploads: Callable[[], None] = lambda: None
 
     @property
@@ -68,6 +69,7 @@ class WorkingFolder:
         if self._lease is not None:
             self.commits = Commits(bucket, url, self._lease, index)
         self._download(index)
+        self.is_filled = True
 
     def _download(self, index: Index) -> None:
         saved = [*filter(is_saved_state, index)]
@@ -82,8 +84,12 @@ class WorkingFolder:
                 warn(f"{self.url / name} is damaged: {problems[0]}. That part of it is lost.")
 
     def _is_own(self, name: str, entry: Entry) -> bool:
-        """Rank 0 alone rewinds the results of later steps."""
-        goes_on_with_it = entry.rank == self._rank and not STEP_NAME.search(name)
+        """Another rank goes on with the files that it may have written. But rank 0 alone rewinds
+        those of later steps."""
+        may_be_mine = entry.rank == self._rank or (
+            entry.rank == UNKNOWN_RANK and name.startswith("results/")
+        )
+        goes_on_with_it = may_be_mine and not STEP_NAME.search(name)
         return not is_saved_state(name) and (self._rank == 0 or goes_on_with_it)
 
     def _fetch_manifest(self, name: str) -> None:
@@ -111,22 +117,43 @@ class WorkingFolder:
             raise CheckpointError(f"{self.url / name} is another rank's, and isn't in the store.")
         return run.index[name]
 
-    def begin_at(self, step: int) -> None:
-        for saved, path in self.folder.store.checkpoints().items():
-            # Rank 0 has set these aside. Here they would make newer ones be pruned.
-            if saved > step and self._rank:
-                remove(path)
+    def checkpoint_files(self) -> dict[str, bytes | None]:
+        """Their names, each manifest with its content."""
+        files = filter(Path.is_file, self._saved_files())
+        return {
+            path.relative_to(self.folder.path).as_posix(): (
+                path.read_bytes() if path.name == MANIFEST and note_in(path) is None else None
+            )
+            for path in files
+        }
+
+    def follow(self, checkpoint_files: dict[str, bytes | None]) -> None:
+        """Have the checkpoints that the start has left to rank 0, so as to prune the same."""
+        root = self.folder.path
+        wanted = {(root / name).parent for name in checkpoint_files}
+        for path in {*self.folder.store.checkpoints().values()} - wanted:
+            remove(path)
+        for name, manifest in checkpoint_files.items():
+            if (root / name).exists():
+                continue
+            if manifest is not None:
+                replace_file(root / name, [manifest], flush=False)
+            elif not name.endswith(MANIFEST):
+                write_stand_in(root / name)
         self.note_files()
+
+    def _saved_files(self) -> list[Path]:
+        store = self.folder.store
+        return [*store.folder.glob("[!.]*/[!.]*"), *store.frozen.glob("[!.]*")]
 
     def note_files(self) -> None:
         """The job itself has added or pruned some."""
         self._expected = self._vital_files()
 
     def _vital_files(self) -> set[Path]:
-        folder, store = self.folder, self.folder.store
-        saved = [*store.folder.glob("[!.]*/[!.]*"), *store.frozen.glob("[!.]*")]
+        folder = self.folder
         own = (folder.path, folder.config, folder.log)
-        return {*saved, *folder.attempt_paths(), *filter(Path.exists, own)}
+        return {*self._saved_files(), *folder.attempt_paths(), *filter(Path.exists, own)}
 
     def require_all_files(self) -> None:
         """What leaves this folder leaves the store, and nobody clears a cache for that."""
@@ -148,6 +175,14 @@ class WorkingFolder:
         uploaded = self._uploads.upload(files)
         snapshot.require_whole()
         return uploaded
+
+    def store_stacks(self) -> None:
+        """Those of a start that stalled before its folder was in order, and nothing else."""
+        root = self.folder.path
+        stalls = stalled_starts(root).values()
+        paths = {it.relative_to(root).as_posix(): it for stall in stalls for it in stall.iterdir()}
+        if new := {name: File(paths[name]) for name in paths.keys() - self.commits.index.keys()}:
+            self.commits.commit(Uploaded(self.commits.index | self._uploads.upload(new).files), [])
 
     def free_space(self) -> None:
         """The log and the results stay, for the script to go on with."""

@@ -20,21 +20,18 @@ class Lookahead:
                 raise data
             yield data
 
-    def reach(self) -> None:
+    def reach(self) -> StepData | None:
         """Ask for the next step, but don't load it. An error is raised when its turn comes."""
         try:
             self._next = self._next or next(self._steps, None)
         except Exception as error:
             self._next = error
-
-    def preload(self) -> None:
-        self.peek(keep=True)
+        return self._next if isinstance(self._next, StepData) else None
 
     def peek(self, *, keep: bool) -> Microbatches:
         """The next step's microbatches. With `keep` the step gets these very ones, and otherwise it
         loads its own. An error gives none here, and is raised when the step's turn comes."""
-        self.reach()
-        if not isinstance(data := self._next, StepData):
+        if (data := self.reach()) is None:
             return []
         try:
             microbatches = data.load()

@@ -50,6 +50,11 @@ class StreamFeed:
         self._history.make_room(BATCHES_AHEAD * self.workers)
         state, is_iterator = self._reader.state, isinstance(self._stream, Iterator)
         self._one_shot = batching.training and is_iterator and not state.complete
+        if self._one_shot and self._history.is_cut_off:
+            raise InputError(
+                "An earlier fit was interrupted in the middle of reading this iterator, which "
+                "may have ended it or lost examples. Build the stream again."
+            )
         self.can_go_back = state.exists and not is_iterator
         """Whether examples that are read and not used can be had again."""
         self._restored = False
@@ -245,8 +250,12 @@ class StreamFeed:
         failures.note_example(error, str(place), self.fetcher.source(epoch, self._shares.rank))
 
     def _read_together(self, epoch: Stretches, index: int) -> _Read:
-        items = self._read(epoch, index)
-        return _Read(items, *self._shares.count(items, epoch.at(index)))
+        try:
+            items = self._read(epoch, index)
+            return _Read(items, *self._shares.count(items, epoch.at(index)))
+        except BaseException as error:
+            self._history.is_cut_off = not isinstance(error, Exception)
+            raise
 
     def _step_data(self, step: int, epoch: Stretches, index: int, read: _Read) -> StepData:
         batching = epoch.at(index)

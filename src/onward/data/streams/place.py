@@ -85,6 +85,8 @@ class History:
         """The last steps' examples by epoch and index, for an iterator, which can't go back."""
         self.buffer: ShuffleBuffer | None = None
         """What has been read from an iterator, and hasn't had its turn."""
+        self.is_cut_off = False
+        """Whether a read of an iterator was given up, which ends a generator for good."""
 
     def make_room(self, steps_ahead: int) -> None:
         """For a feed whose workers read that much further ahead."""

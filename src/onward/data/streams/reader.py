@@ -73,12 +73,13 @@ class StreamReader:
         if self._iterator is None:
             return items
         try:
-            items.extend(islice(self._iterator, wanted))
+            for item in islice(self._iterator, wanted):
+                items.append(item)
+                liveness.beat()  # Filling a shuffle buffer, or a replay, may take long.
         except Exception as error:
             self._note_failure(error, self._epoch, self._read + len(items))
             raise
         self._read += len(items)
-        liveness.beat()  # A resume may replay many.
         if self._watch is not None:
             self._watch.reset()
         if not self._has_read:
