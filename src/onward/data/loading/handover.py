@@ -27,16 +27,16 @@ class Handover:
 
     def __init__(self, work: Work) -> None:
         self._work = work
-        self._parcels: list[tuple[Any, Any, memoryview]] = []
+        self._parcels: list[tuple[Any, Any, bytes]] = []
         self._error: Exception | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         ours, theirs = multiprocessing.Pipe()
         try:
             # Locks and shared values can be pickled only now, while their process starts.
-            pickled = ForkingPickler.dumps(self._work)
+            pickled = bytes(ForkingPickler.dumps(self._work))
         except Exception as error:  # Raised from here, it would leave a half-built DataLoader.
-            self._error, pickled = error, memoryview(b"")
+            self._error, pickled = error, b""
         self._parcels.append((ours, theirs, pickled))
         return Receiver, (theirs, torch.get_default_dtype())
 

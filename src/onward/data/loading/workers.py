@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from onward import liveness
 from onward.data.loading.handover import Handover, Receiver, Work
 from onward.data.loading.transfer import reduce_from_worker
 from onward.data.start_method import Method, start_method
@@ -149,8 +150,8 @@ def _prepare_worker(parent: int, work: object, ready: Any, _: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     if os.name == "posix":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-        # How the hang watchdog asks for the stacks. In a notebook, sys.stderr has no descriptor.
-        faulthandler.register(signal.SIGURG, file=2, all_threads=True)
+        # How the hang watchdog asks for the stacks. A spawned worker has only standard error.
+        faulthandler.register(signal.SIGURG, file=liveness.stacks_descriptor, all_threads=True)
     die_with_parent(parent)
     ForkingPickler.register(torch.Tensor, reduce_from_worker)
     if isinstance(work, Receiver):
