@@ -7,6 +7,7 @@ import atexit
 import functools
 import gc
 import json
+import multiprocessing.util
 import os
 import runpy
 import select
@@ -99,6 +100,8 @@ if __name__ == "__main__":
     for line in sys.stdin:
         if (child := os.fork()) == 0:
             code = _become(*json.loads(line))
+            # As at a real exit. On Python 3.14, tqdm's lock would be reported as leaked.
+            multiprocessing.util._run_finalizers(0)
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(code)

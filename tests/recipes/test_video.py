@@ -165,7 +165,8 @@ def test_videos_are_decoded_cut_and_scaled(tmp_path, monkeypatch):
 
 def test_a_videos_tags_need_not_be_utf_8(tmp_path):
     write_video(path := tmp_path / "old.mkv", scene(4, 6), "ffv1", "bgr0")
-    assert b"Lavf" in (content := path.read_bytes())  # The encoder's name.
+    content = path.read_bytes()
+    assert b"Lavf" in content  # The encoder's name.
     path.write_bytes(content.replace(b"Lavf", "Läuf".encode("latin-1")))
     assert np.array_equal(read(path), scene(4, 6))
 
