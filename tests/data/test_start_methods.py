@@ -103,9 +103,10 @@ def test_a_script_without_a_guard_is_told_so_and_is_not_run_again(script, tmp_pa
 def test_a_condition_that_is_no_guard_gets_the_same_advice(script, tmp_path):
     path = script("""
         if len(sys.argv) == 1:
+            multiprocessing.set_start_method("spawn")  # This fails in the worker.
             data = Noisy()
             data.more_than_a_pipe_holds = bytes(2**22)
-            train(data, method="spawn")
+            train(data)
     """)
     assert GUARD in support.run(sys.executable, path, code=1, cwd=tmp_path).splitlines()[-1]
 
