@@ -62,7 +62,7 @@ def as_absolute(given: Given) -> Location:
 
 
 def as_path(given: Given, what: str) -> Path:
-    """For `what` can't do with a URL."""
+    """`what` is the argument or function that can't take a URL."""
     if isinstance(location := as_location(given), Url):
         raise InputError(f"{what} takes a path on this machine, and {location} is a URL.")
     return location

@@ -15,6 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from onward.errors import InputError
 from onward.files import replace_file
+from onward.location import as_path
 from onward.loggers.base import Logger
 from onward.runfolder.attempts import read_attempt
 from onward.runfolder.folder import RunFolder
@@ -41,7 +42,7 @@ class Source:
     def place(self, given: Path | None, default: str) -> Path:
         """Where to write: the user's choice, or else `default` in the run folder."""
         if given is not None:
-            return given.expanduser().absolute()
+            return as_path(given, "A logger's path").absolute()
         if self._folder is None:
             raise InputError("The run has no run_dir, so give this logger a path.")
         return self._folder.path / default

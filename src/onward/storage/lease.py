@@ -105,9 +105,8 @@ class Lease:
             return seen
         silent = max(0.0, now - seen.modified - 1)  # Stores give whole seconds.
         if (left := holder.seconds - silent) > 0:
-            tell(
-                f"Waiting up to {math.ceil(left)} s to see whether the last job in {self._url} is alive."
-            )
+            wait = f"Waiting up to {math.ceil(left)} s"
+            tell(f"{wait} to see whether the last job in {self._url} is alive.")
         deadline = time.monotonic() + left
         while (left := deadline - time.monotonic()) > 0:
             time.sleep(min(left, holder.seconds / _RENEWALS / 5))
