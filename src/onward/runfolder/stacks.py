@@ -9,6 +9,8 @@ from typing import NamedTuple
 from onward.files import remove
 
 _MAX_BYTES = 2**20
+_MOST_FRAMES = 100
+"""faulthandler cuts a stack off there. Only the training is likely to go that deep."""
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _LIBRARY = re.compile(r"^<frozen|/(site|dist)-packages/|/lib/python3|/src/onward/")
 _ROOTS = {("trainer.py", "fit"), ("worker.py", "_worker_loop")}
@@ -86,7 +88,7 @@ def _threads(text: str) -> Iterator[tuple[str, list[_Frame]]]:
         for thread in re.split(r"^(?:Current t|T)hread 0x", process, flags=re.MULTILINE):
             frames = [_Frame(*match) for match in _FRAME.findall(thread)]
             depth = next((at for at, frame in enumerate(frames) if _is_root(frame)), None)
-            if depth is not None or "\n  ...\n" in thread:  # A deep stack is cut short.
+            if depth is not None or len(frames) >= _MOST_FRAMES:
                 yield whose, frames[:depth]
 
 
