@@ -9,7 +9,7 @@ from pathlib import Path
 
 from onward.errors import OnwardError, WriteError
 
-__all__ = ["flush_to_disk", "replace_file", "replace_folder", "writing"]
+__all__ = ["cache_folder", "flush_to_disk", "replace_file", "replace_folder", "writing"]
 
 DRAFT, REPLACED = ".draft-", ".replaced-"
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
@@ -17,6 +17,7 @@ UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOT
 
 
 def cache_folder() -> Path:
+    """`ONWARD_CACHE`, or else the user's cache folder."""
     from platformdirs import user_cache_path
 
     return Path(os.environ.get("ONWARD_CACHE") or user_cache_path("onward")).expanduser().absolute()

@@ -48,7 +48,8 @@ def this_task() -> Task | None:
 
 def keep_apart() -> None:
     """From now on, neither this process nor its children join srun's other tasks."""
-    os.environ[SWITCH] = "apart"
+    if "SLURM_STEP_NUM_TASKS" in os.environ:
+        os.environ[SWITCH] = "apart"
 
 
 def _first(nodes: str) -> str:
