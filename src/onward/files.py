@@ -11,7 +11,7 @@ from onward.errors import OnwardError, WriteError
 
 __all__ = ["cache_folder", "flush_to_disk", "replace_file", "replace_folder", "writing"]
 
-DRAFT, REPLACED = ".draft-", ".replaced-"
+DRAFT, REPLACED, TRASH = ".draft-", ".replaced-", ".trash-"
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
 """How file systems say that they don't offer an operation."""
 

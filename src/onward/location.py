@@ -38,6 +38,10 @@ class Url:
     def parent(self) -> Self:
         return replace(self, parts=self.parts[:-1])
 
+    def name_of(self, key: str) -> str:
+        """The rest of a key that lies below this URL."""
+        return "/".join(key.split("/")[len(self.parts) :])
+
     def is_relative_to(self, other: "Url") -> bool:
         return replace(self, parts=self.parts[: len(other.parts)]) == other
 

@@ -18,8 +18,8 @@ _MARK = b"Onward's stand-in for a file in object storage. `onward download` fetc
 class Source:
     fetch: Callable[[Path], None]
     """Puts the real file in a stand-in's place."""
-    can_wait: Callable[[Path], bool] = lambda _: False
-    """Whether a checkpoint's file may stay unfetched, and so unchecked, until it is opened."""
+    can_wait: str | None = None
+    """A pattern for a checkpoint's files that stay unfetched, and so unchecked, until opened."""
 
 
 # Stand-ins count only in folders that this process has made. A stranger's can ask for nothing.
@@ -48,16 +48,15 @@ def note_in(path: Path) -> bytes | None:
         return file.read() if file.read(len(_MARK)) == _MARK else None
 
 
-def bring(path: Path) -> bool:
-    """If `path` is a stand-in, fetch its file. Returns whether it was one."""
+def bring(path: Path) -> None:
+    """If `path` is a stand-in, fetch its file."""
     if source := _source_of(path):
         source.fetch(path)
-    return source is not None
 
 
 def can_wait(path: Path) -> bool:
     source = _source_of(path)
-    return source is not None and source.can_wait(path)
+    return source is not None and source.can_wait is not None and path.match(source.can_wait)
 
 
 def is_stand_in(path: Path) -> bool:

@@ -109,11 +109,7 @@ class Trainer:
     def fit(self) -> Result:
         """Train to the end. On a signal or at the time limit, save and raise SystemExit."""
         job_start, self._job_start = self._job_start or time.monotonic(), None
-        with (
-            slurm.as_job(self.run_dir),
-            start_or_resume(self._plan(), job_start) as fit,
-            static_shapes(),
-        ):
+        with slurm.as_job(), start_or_resume(self._plan(), job_start) as fit, static_shapes():
             reason = _train(fit)
         best = fit.log.best
         return Result(self.state.step, dict(fit.log.latest), best.value, reason, best.step)

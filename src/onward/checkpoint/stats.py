@@ -12,6 +12,10 @@ RECORD_KEYS = (
 )
 
 
+def is_record(name: str) -> bool:
+    return name.rpartition(".")[2] in RECORD_KEYS
+
+
 @dataclass(frozen=True)
 class TrainingStats:
     """Samples and applied updates that went into a model, and the wall-clock time they took."""

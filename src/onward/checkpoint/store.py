@@ -14,6 +14,7 @@ from onward.errors import CheckpointError, DamagedCheckpointError, InputError, w
 from onward.files import (
     DRAFT,
     REPLACED,
+    TRASH,
     commit,
     draft_of,
     flush_to_disk,
@@ -27,7 +28,6 @@ from onward.files import (
 # Recipes that users have copied out take commit, draft_of and remove from here.
 __all__ = ["Store", "commit", "draft_of", "locate", "remove"]
 
-_TRASH = ".trash-"
 _NAME = re.compile(rf"(?:{re.escape(REPLACED)})?{STEP_NAME.pattern}")
 
 
@@ -98,7 +98,7 @@ class Store:
                 with writing(path):
                     path.rename(self.path(step))
         for name in self._names():
-            if name.startswith((DRAFT, REPLACED, _TRASH)):
+            if name.startswith((DRAFT, REPLACED, TRASH)):
                 remove(self.folder / name)
         for pattern in (f"{DRAFT}?????", ".*.safetensors.draft"):  # a save's, and copy_in's
             for draft in [*self.frozen.glob(pattern)]:
@@ -108,7 +108,7 @@ class Store:
         for step, path in list(self.checkpoints().items())[:-keep]:
             if step not in kept:
                 # Renamed first, so that a kill leaves no half checkpoint under a proper name.
-                trash = path.with_name(_TRASH + path.name)
+                trash = path.with_name(TRASH + path.name)
                 with writing(path):
                     path.rename(trash)
                 remove(trash)
@@ -126,7 +126,7 @@ class Store:
                 break
             path = self.folder / entry
             is_checkpoint = STEP_NAME.search(entry) or (path / MANIFEST).exists()
-            if is_checkpoint and path.is_dir() and not entry.startswith((DRAFT, _TRASH)):
+            if is_checkpoint and path.is_dir() and not entry.startswith((DRAFT, TRASH)):
                 try:
                     names -= read_manifest(path).frozen.keys()
                 except CheckpointError:  # It may need any of them.

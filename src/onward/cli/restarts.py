@@ -16,13 +16,11 @@ from onward.errors import (
     MissingExtraError,
     OnwardError,
 )
+from onward.processes import HANG_EXIT_CODE, SIGNALS, die_with_parent
 
 _SUPERVISOR = "ONWARD_SUPERVISOR"
-_HANG, _REFUSAL = 124, 78  # The second is sysexits' EX_CONFIG, and only the supervisor sees it.
+_REFUSAL = 78  # sysexits' EX_CONFIG. Only the supervisor sees it.
 _MOST_IDLE_RESTARTS = 2
-_SIGNALS = [
-    getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
-]
 
 
 def supervise(arguments: Sequence[str], run_dir: str | None, restarts: int) -> int:
@@ -34,7 +32,7 @@ def supervise(arguments: Sequence[str], run_dir: str | None, restarts: int) -> i
         code = job.run()
         if code == _REFUSAL:
             return 1
-        if code == 0 or code - 128 in _SIGNALS or job.signal:
+        if code == 0 or code - 128 in SIGNALS or job.signal:
             return code
         before, newest = newest, max(newest, _newest_checkpoint(run_dir))
         idle = idle + 1 if restarted and newest == before else 0
@@ -60,7 +58,7 @@ class _Job:
         }
         self._child: subprocess.Popen[bytes] | None = None
         self.signal = 0
-        for number in _SIGNALS:
+        for number in SIGNALS:
             signal.signal(number, self._pass_on)
 
     def _pass_on(self, number: int, _: object) -> None:
@@ -105,15 +103,13 @@ def _newest_checkpoint(run_dir: str) -> int:
 
 def _say(code: int, decision: str) -> None:
     names = {128 + number: f"was killed by {number.name}" for number in signal.Signals}
-    what = "hung" if code == _HANG else names.get(code, f"failed with exit code {code}")
+    what = "hung" if code == HANG_EXIT_CODE else names.get(code, f"failed with exit code {code}")
     print(f"The job {what}. {decision}", file=sys.stderr)
 
 
 def die_with_supervisor() -> None:
     """If this process is a supervisor's child. Its ranks die with it in turn."""
     if _SUPERVISOR in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
-        from onward.distributed.processes import die_with_parent
-
         die_with_parent(int(os.environ[_SUPERVISOR]))
 
 

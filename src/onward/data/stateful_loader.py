@@ -8,8 +8,8 @@ from typing import Any
 
 from onward.data.kinds import has_state, is_indexed
 from onward.data.start_method import start_method
-from onward.distributed.processes import die_with_parent
 from onward.errors import warn
+from onward.processes import die_with_parent
 from onward.torchutil.tree import leaves
 
 

@@ -16,9 +16,9 @@ from torch.distributed.constants import default_pg_timeout
 from torch.distributed.rendezvous import rendezvous
 
 from onward.distributed import srun
-from onward.distributed.processes import die_with_parent
 from onward.distributed.world import World, forget_side_groups, is_joined, set_timeout
 from onward.errors import InputError, some, warn
+from onward.processes import die_with_parent
 
 _SECONDS_BEFORE_A_NOTICE = 60
 _unconfirmed: list[Any] = []

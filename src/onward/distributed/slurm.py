@@ -9,15 +9,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from onward.distributed.processes import SIGNALS
-from onward.distributed.rendezvous import part_from_other_runs
 from onward.distributed.world import World
+from onward.processes import SIGNALS
 
 
 @contextmanager
-def as_job(run_dir: object) -> Iterator[None]:
+def as_job() -> Iterator[None]:
     """Around a whole fit, on every rank."""
-    part_from_other_runs(run_dir)
     try:
         yield
     except SystemExit as leaving:

@@ -23,9 +23,8 @@ class Findings:
         self._attempt, self._diverged = attempt, False
         words = [*map(str, sys.argv)]
         script = words if words and words[0].endswith(".py") else ["YOUR_SCRIPT.py"]
-        target = (
-            [shown(run_dir)] if "code_dir" in config else script
-        )  # Every YAML job has that key.
+        is_yaml_job = "code_dir" in config  # Every one has that key.
+        target = [shown(run_dir)] if is_yaml_job else script
         self._command = shlex.join(["onward", "check", *target])
 
     def confirmed(self, steps: int) -> None:

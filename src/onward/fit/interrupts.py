@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, Self
 
 from onward.conf import TrainingConf
-from onward.distributed.processes import SIGNALS
+from onward.processes import SIGNALS
 
 
 class Interrupts:

@@ -17,12 +17,12 @@ from onward.distributed.noticeboard import Noticeboard
 from onward.errors import tell
 from onward.files import replace_file, writing
 from onward.fit.plan import Plan
+from onward.processes import HANG_EXIT_CODE
 from onward.runfolder.folder import RunFolder
 from onward.runfolder.stacks import remove_unused, stacks_file, stacks_folder, where_it_stalled
 from onward.state.train_state import TrainState
 from onward.text.formatting import format_duration
 
-EXIT_CODE = 124  # as the command `timeout` has it
 _STANDARD_ERROR = 2
 _LAST_ACTS_SECONDS = 30
 
@@ -127,7 +127,7 @@ class _Watchdog:
             self._report()
             _start(self._do_last_acts).join(_LAST_ACTS_SECONDS)
         finally:
-            os._exit(EXIT_CODE)
+            os._exit(HANG_EXIT_CODE)
 
     def _write_stacks(self) -> None:
         faulthandler.dump_traceback(self._descriptor, all_threads=True)

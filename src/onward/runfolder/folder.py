@@ -9,13 +9,7 @@ from typing import Any
 from onward.checkpoint.store import Store
 from onward.errors import CheckpointError, InputError
 from onward.files import flush_to_disk, replace_file
-from onward.runfolder.attempts import (
-    Attempt,
-    AttemptFile,
-    add_attempt,
-    attempt_paths,
-    read_attempt,
-)
+from onward.runfolder.attempts import Attempt, AttemptFile, add_attempt, attempt_paths, read_attempt
 from onward.runfolder.config import dump_config
 from onward.runfolder.lock import Lock
 from onward.runfolder.log import Log

@@ -45,7 +45,7 @@ def _runs_at(top: Location) -> Iterator[Location]:
     if isinstance(top, Path):
         return _runs_below(top)
     with Bucket(top) as bucket:
-        return iter(runs_below(bucket, top))
+        return iter(runs_below(bucket, top, MAX_DEPTH))
 
 
 def _runs_below(top: Path) -> Iterator[Path]:

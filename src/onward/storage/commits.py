@@ -49,9 +49,9 @@ class Commits:
     def delete_leftovers(self, *, own_too: bool) -> None:
         """Those of uploads that were never committed. Only a job that has finished uploading on
         all its ranks can tell its own."""
-        me, skip = self._lease.writer, len(self._url.parts)
+        me = self._lease.writer
         last_job = me.job if own_too else me.job - 1
-        keys = ("/".join(it.key.split("/")[skip:]) for it in self._bucket.below(self._url.key))
+        keys = (self._url.name_of(it.key) for it in self._bucket.below(self._url.key))
         self._delete(
             [
                 key

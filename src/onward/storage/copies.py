@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
+from onward.checkpoint.limits import MAX_HEADER_BYTES
 from onward.checkpoint.manifest import MANIFEST
+from onward.checkpoint.stats import is_record
 from onward.errors import InputError, known_as
 from onward.files import writing
 from onward.location import Given, as_location
@@ -22,7 +24,6 @@ from onward.storage.stored_run import Stored, find
 
 _LOG = "metrics.jsonl"
 _ALWAYS = ("config.yaml", "lineage.json")
-_MAX_HEADER_BYTES = 10**8
 
 
 @dataclass(frozen=True)
@@ -74,17 +75,9 @@ def local_run(given: Given, needs: Needs) -> Iterator[RunFolder]:
             except Outdated:
                 if not retries:
                     raise
-        source = Source(downloads.replace, _holds_no_weights if needs.weights_only else _never)
+        source = Source(downloads.replace, "state-*.safetensors" if needs.weights_only else None)
         with served_by(source, root), known_as(root, str(stored.url)):
             yield _Copy(root / stored.name_of(url), stored)
-
-
-def _holds_no_weights(path: Path) -> bool:
-    return path.match("state-*.safetensors")
-
-
-def _never(_: Path) -> bool:
-    return False
 
 
 def _fill(root: Path, stored: Stored, downloads: Downloads, asked: str, needs: Needs) -> None:
@@ -126,12 +119,12 @@ def _fetch_header(downloads: Downloads, entry: Entry, path: Path) -> None:
     with writing(path), path.open("wb") as file:
         file.truncate(entry.size)
         file.write(start := downloads.read(entry, 0, 8))
-        if (size := int.from_bytes(start, "little")) > min(entry.size, _MAX_HEADER_BYTES):
+        if (size := int.from_bytes(start, "little")) > min(entry.size, MAX_HEADER_BYTES):
             return
         file.write(header := downloads.read(entry, 8, 8 + size))
         with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
             for name, tensor in json.loads(header).items():
-                if name.rpartition(".")[2].startswith("accum_"):  # a training record's buffers
+                if is_record(name):
                     begin = file.seek(8 + size + tensor["data_offsets"][0])
                     file.write(downloads.read(entry, begin, begin + 8))
 

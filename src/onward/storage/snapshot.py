@@ -13,11 +13,11 @@ from pathlib import Path
 
 from onward.checkpoint.naming import STEP_NAME
 from onward.errors import WriteError
-from onward.files import DRAFT, writing
+from onward.files import DRAFT, TRASH, writing
 from onward.runfolder.folder import RunFolder
 from onward.storage.uploads import File
 
-_UNFINISHED = (f"{DRAFT}*", ".*.draft", ".trash-*")
+_UNFINISHED = (f"{DRAFT}*", ".*.draft", f"{TRASH}*")
 
 
 class Snapshot:

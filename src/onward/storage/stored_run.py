@@ -12,7 +12,7 @@ from onward.storage.bucket import Bucket, Listed, Missing, Refused
 from onward.storage.head import HEAD, Seen, read_head
 from onward.storage.index import MAX_INDEX_BYTES, Entry, Index, Piece, decode_index, writer_of
 
-_MAX_DEPTH, _MAX_FOLDERS = 4, 10_000
+_MAX_FOLDERS = 10_000
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Stored:
         return not name or name in self.index or any(f.startswith(f"{name}/") for f in self.index)
 
     def name_of(self, url: Url) -> str:
-        return "/".join(url.parts[len(self.url.parts) :])
+        return self.url.name_of(url.key)
 
     @property
     def is_run(self) -> bool:
@@ -123,7 +123,7 @@ def _is_run(files: Index) -> bool:
 
 
 def _plain(url: Url, objects: Iterable[Listed]) -> Index:
-    named = (("/".join(it.key.split("/")[len(url.parts) :]), it.size) for it in objects)
+    named = ((url.name_of(it.key), it.size) for it in objects)
     files = {name: size for name, size in named if name != HEAD and not writer_of(name)}
     # Some tools mark a folder with an empty object of its name.
     folders = {name[:at] for name in files for at, letter in enumerate(name) if letter == "/"}
@@ -134,7 +134,7 @@ def _plain(url: Url, objects: Iterable[Listed]) -> Index:
     }
 
 
-def runs_below(bucket: Bucket, top: Url) -> list[Url]:
+def runs_below(bucket: Bucket, top: Url, max_depth: int) -> list[Url]:
     """`top` if it is a run, and otherwise those in the folders below it."""
     found, pending = [], [(top, 0)]
     for url, depth in pending:
@@ -142,7 +142,7 @@ def runs_below(bucket: Bucket, top: Url) -> list[Url]:
         names = [key.rpartition("/")[2] for key in folders]
         if "attempts" in names or any(it.key == (url / HEAD).key for it in objects):
             found.append(url)
-        elif depth < _MAX_DEPTH:
+        elif depth < max_depth:
             pending += [(url / name, depth + 1) for name in names if not name.startswith(".")]
         if len(pending) > _MAX_FOLDERS:
             raise CheckpointError(

@@ -10,7 +10,7 @@ from onward.checkpoint.contents import MODEL
 from onward.checkpoint.fingerprints import fingerprint
 from onward.checkpoint.manifest import MANIFEST
 from onward.checkpoint.reader import Checkpoint
-from onward.checkpoint.stats import TrainingStats
+from onward.checkpoint.stats import TrainingStats, is_record
 from onward.checkpoint.store import Store, locate
 from onward.checkpoint.weightsfile import serialize_weights
 from onward.errors import CheckpointError, InputError, shown
@@ -18,7 +18,7 @@ from onward.files import replace_file
 from onward.location import Given, Location, as_location
 from onward.storage.copies import Needs, local_copy, written_to
 from onward.weights.partial import left_out_metadata, left_out_of, with_frozen
-from onward.weights.sources import WEIGHTS, Which, is_record, opened, read_weights, record_in
+from onward.weights.sources import WEIGHTS, Which, opened, read_weights, record_in
 from onward.weights.trained import untouched_keys
 
 _EXTRAS = "extras/"

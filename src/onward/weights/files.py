@@ -14,10 +14,6 @@ from onward.torchutil.private import CHECKPOINTED_PART, COMPILED_PART
 from onward.weights.pickles import Unread, has_unread, not_plain, read_pickle
 
 
-def is_record(name: str) -> bool:
-    return name.rpartition(".")[2] in RECORD_KEYS
-
-
 def record_in(entries: Mapping[str, Any]) -> TrainingStats | None:
     """The outermost complete record among a state dict's or a header's entries."""
     for name in sorted((name for name in entries if name.endswith(RECORD_KEYS[0])), key=len):

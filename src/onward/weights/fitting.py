@@ -8,12 +8,12 @@ from torch import nn
 
 from onward.checkpoint import shards
 from onward.checkpoint.layout import layout, layout_differences
+from onward.checkpoint.stats import is_record
 from onward.checkpoint.tensorfile import restore_dtype
 from onward.distributed import is_sharded
 from onward.distributed.shards import local
 from onward.errors import CheckpointError, some
 from onward.torchutil.modules import bare_state
-from onward.weights.files import is_record
 
 
 def fit_weights(model: nn.Module, weights: Mapping[str, Any], source: object) -> dict[str, Any]:

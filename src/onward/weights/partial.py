@@ -12,9 +12,10 @@ from onward.checkpoint.contents import MODEL
 from onward.checkpoint.fingerprints import fingerprint
 from onward.checkpoint.manifest import MANIFEST, MODEL_FILE, read_manifest
 from onward.checkpoint.reader import Checkpoint
+from onward.checkpoint.stats import is_record
 from onward.distributed import is_sharded
 from onward.errors import CheckpointError, some, warn
-from onward.weights.sources import is_record, opened
+from onward.weights.sources import opened
 
 _LEFT_OUT = "onward_left_out"
 

@@ -12,11 +12,11 @@ from onward.checkpoint.store import locate
 from onward.errors import CheckpointError, InputError, some, warn
 from onward.storage.copies import Needs
 from onward.torchutil.private import CHECKPOINTED_PART
-from onward.weights.files import is_record, opened, read_file, record_in
+from onward.weights.files import opened, read_file, record_in
 from onward.weights.libraries import is_foreign, read_foreign
 from onward.weights.pickles import has_unread, not_plain
 
-__all__ = ["WEIGHTS", "Which", "is_record", "opened", "read_weights", "record_in"]
+__all__ = ["WEIGHTS", "Which", "opened", "read_weights", "record_in"]
 
 Which = Literal["newest", "best", "average"]
 WEIGHTS = Needs(weights_only=True, foreign=True)

@@ -20,8 +20,8 @@ from onward import liveness
 from onward.data.loading.handover import Handover, Receiver, Work
 from onward.data.loading.transfer import reduce_from_worker
 from onward.data.start_method import Method, start_method
-from onward.distributed.processes import SIGNALS, die_with_parent
 from onward.errors import InputError
+from onward.processes import SIGNALS, die_with_parent
 from onward.torchutil.private import end_workers
 
 BATCHES_AHEAD = 4

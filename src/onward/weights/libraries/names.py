@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from onward.checkpoint.layout import layout, layout_differences
+from onward.checkpoint.stats import is_record
 from onward.errors import CheckpointError, some
 from onward.torchutil.modules import bare_name, bare_state
-from onward.weights.files import is_record
 from onward.weights.libraries import renaming
 from onward.weights.libraries.saved import Foreign
 from onward.weights.pickles import has_unread, not_plain

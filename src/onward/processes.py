@@ -8,6 +8,7 @@ import time
 SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGUSR1") if hasattr(signal, name)
 )
+HANG_EXIT_CODE = 124  # as the command `timeout` has it
 
 
 def die_with_parent(parent: int) -> None:
