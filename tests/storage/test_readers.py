@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from stores import Store
 from toy import At
 
-from onward.errors import CheckpointError, InputError
+from onward.errors import CheckpointError, InputError, StorageError
 from onward.report import write_report
 from onward.status import read_status
 from onward.weights import describe, export, load_weights
@@ -82,6 +82,12 @@ def test_a_url_with_nothing_there(store, local):
     for wrong in ("other", "run/checkpoints/step-000000011", "other.safetensors"):
         with pytest.raises(CheckpointError, match=f"^{store.url(wrong)} doesn't exist"):
             load_weights(toy.net(), store.url(wrong))
+
+
+def test_status_names_a_refusal_that_comes_in_the_middle(store, local):
+    store.fault = lambda request: 403 if "manifest" in request.path else None
+    with pytest.raises(StorageError, match="credentials .* are wrong"):
+        read_status(store.url())
 
 
 def test_report(store, local, tmp_path):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from onward.errors import InputError
+from onward.errors import InputError, StorageError
 from onward.runfolder.folder import RunFolder
 from onward.text import read_text
 
@@ -18,6 +18,8 @@ MAX_CONFIG_VALUES = 50_000
 def reading_run(folder: RunFolder) -> Iterator[None]:
     try:
         yield
+    except StorageError:  # It names its cause already.
+        raise
     except OSError as error:
         raise InputError(
             f"Could not read {error.filename or folder.path}: {error.strerror}."
