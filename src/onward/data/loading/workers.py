@@ -151,7 +151,8 @@ def _prepare_worker(parent: int, work: object, ready: Any, _: int) -> None:
     if os.name == "posix":
         signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
         # How the hang watchdog asks for the stacks. A spawned worker has only standard error.
-        faulthandler.register(signal.SIGURG, file=liveness.stacks_descriptor, all_threads=True)
+        # To read the stacks of other threads, which go on running, can crash the worker.
+        faulthandler.register(signal.SIGURG, file=liveness.stacks_descriptor, all_threads=False)
     die_with_parent(parent)
     ForkingPickler.register(torch.Tensor, reduce_from_worker)
     if isinstance(work, Receiver):
