@@ -20,6 +20,7 @@ from onward.errors import (
     OnwardWarning,
     WriteError,
 )
+from onward.files import replace_file
 from onward.loggers import CSVLogger
 from onward.status import read_status
 from onward.weights import load_weights
@@ -209,8 +210,11 @@ def test_a_growing_file_is_not_sent_again_as_a_whole(store, tmp_path):
     class Appends(Callback):
         def on_step_end(self, run):
             support.wait_until(lambda: run.step == 1 or store.steps()[-1:] == [run.step - 1])
-            with (run.run_dir / "grows.bin").open("ab") as file:
-                file.write(os.urandom(2**22 if run.step == 1 else 40_000))
+            if run.step == 1:  # At once: two halves that went up apart would rightly be joined.
+                replace_file(run.run_dir / "grows.bin", [os.urandom(2**22)])
+            else:
+                with (run.run_dir / "grows.bin").open("ab") as file:
+                    file.write(os.urandom(40_000))
             self.content = (run.run_dir / "grows.bin").read_bytes()
 
     toy.job(store.url(), callbacks=[appends := Appends()], save_network_freq=1, max_steps=10).fit()
