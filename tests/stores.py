@@ -21,8 +21,12 @@ import logging, os, sys, threading
 from moto.server import create_backend_app
 from werkzeug.serving import make_server
 logging.getLogger("werkzeug").disabled = True
-# One request at a time, as moto doesn't make its conditional writes atomic.
-server = make_server("127.0.0.1", 0, create_backend_app("s3"))
+app, turn = create_backend_app("s3"), threading.Lock()
+def in_turn(*request):
+    with turn:  # moto doesn't make its conditional writes atomic.
+        return [*app(*request)]
+# With threads, so that a client that is stopped just after it has connected holds up nobody else.
+server = make_server("127.0.0.1", 0, in_turn, threaded=True)
 print(server.port, flush=True)
 threading.Thread(target=server.serve_forever, daemon=True).start()
 sys.stdin.read()
