@@ -115,6 +115,7 @@ class TrainingConf(_Checked):
     num_workers: int = 0
     device: str = "auto"
     deterministic: bool = False
+    rank_invariant: bool = False
     on_nonfinite: str = "stop"
     skip_steps: list[int] = field(default_factory=list)
 
@@ -144,7 +145,7 @@ class TrainingConf(_Checked):
             if getattr(self, key) is not None:
                 self._check_positive(key)
         switches = ("amp", "monitor_grad_clip", "save_in_background", "save_frozen_once")
-        self._check_type(bool, "true or false", *switches, "deterministic")
+        self._check_type(bool, "true or false", *switches, "deterministic", "rank_invariant")
         self._check_type(str | None, "a logged key such as validation/loss", "best_metric")
         self._check_type(str, '"auto" or the name of a device, such as "cuda:1"', "device")
         self._check_choice("amp_dtype", ("float16", "bfloat16"))

@@ -16,7 +16,8 @@ from onward.callbacks.run import Inbox, Run
 from onward.conf import StopCriterionConf, TrainingConf, as_stop_conf, as_training_conf
 from onward.data.conflicts import check_against_config
 from onward.data.spec import as_data, as_finite_data, as_named_data
-from onward.distributed import World, slurm
+from onward.distributed import World, invariance, slurm
+from onward.distributed.mesh import data_world, dividing_data_over
 from onward.distributed.rendezvous import part_from_other_runs
 from onward.distributed.setup import place, take_job_start
 from onward.errors import InputError
@@ -69,6 +70,7 @@ class Trainer:
         init_from: a run, a checkpoint or a weights file that a new run takes its weights from.
         fork_from: a run or a checkpoint that a new run goes on from, with all of its state.
         config: further sections for the run folder's `config.yaml`.
+        data_mesh: for a tensor-parallel model, the DeviceMesh over which the data is divided.
     """
 
     def __init__(
@@ -86,6 +88,7 @@ class Trainer:
         init_from: str | os.PathLike[str] | None = None,
         fork_from: str | os.PathLike[str] | None = None,
         config: Mapping[str, Any] | None = None,
+        data_mesh: Any = None,
     ) -> None:
         if not isinstance(state, TrainState):
             raise InputError("The Trainer's first argument is a TrainState(model, optimizer).")
@@ -100,16 +103,23 @@ class Trainer:
         check_sets_are_known(self._callbacks, self._validation or {})
         self._stop, self._config = as_stop_conf(stop), config or {}
         self._init_from = None if init_from is None else as_location(init_from)
-        check_against_config(self._data, self.conf, self._stop)
+        self._data_mesh = data_mesh
         optimizers = by_name(state.optimizer).values()
         self.device = place([*replicated_modules(state).values()], optimizers, self.conf)
         part_from_other_runs(self.run_dir)
-        refuse_what_cannot_work(state, self.conf, World())
+        with self._on_its_ranks():
+            check_against_config(self._data, self.conf, self._stop)
+            refuse_what_cannot_work(state, self.conf, data_world())
 
     def fit(self) -> Result:
         """Train to the end. On a signal or at the time limit, save and raise SystemExit."""
         job_start, self._job_start = self._job_start or time.monotonic(), None
-        with slurm.as_job(), start_or_resume(self._plan(), job_start) as fit, static_shapes():
+        with (
+            slurm.as_job(),
+            self._on_its_ranks(),
+            start_or_resume(self._plan(), job_start) as fit,
+            static_shapes(),
+        ):
             reason = _train(fit)
         best = fit.log.best
         return Result(self.state.step, dict(fit.log.latest), best.value, reason, best.step)
@@ -122,7 +132,7 @@ class Trainer:
         assert sets is not None
         with self._evaluator(inbox) as evaluator:
             metrics = evaluator.validate(sets)
-        logged, _ = inbox.take(World.on_host())
+            logged, _ = inbox.take(World.on_host())
         return metrics | logged
 
     def predict(self, data: Any, fn: LossFn | None = None) -> list[Any]:
@@ -139,8 +149,13 @@ class Trainer:
 
         Nothing is written, so the run may be live, and afterwards the state is as it was.
         """
-        with static_shapes():
+        with self._on_its_ranks(), static_shapes():
             return redo_step(self._plan(), step, _go_on)
+
+    @contextmanager
+    def _on_its_ranks(self) -> Iterator[None]:
+        with dividing_data_over(self._data_mesh), invariance.requiring(self.conf.rank_invariant):
+            yield
 
     def _plan(self) -> Plan:
         return Plan(
@@ -164,10 +179,14 @@ class Trainer:
     def _evaluator(self, inbox: Inbox) -> Iterator[Evaluator]:
         """One that stands apart from any fit, even from one whose callback asks for it."""
         plan, state = self._plan(), self.state
-        batching, progress = plan.batching(), Progress(state, plan.conf.max_steps)
-        run = Run(state, plan.conf, plan.device, batching.world, plan.run_dir, progress, inbox)
-        with rng.preserved(self.device), hooks_apart(plan.callbacks, run, inbox) as hooks:
-            yield Evaluator(plan.losses(), batching, state, progress, hooks)
+        progress, world = Progress(state, plan.conf.max_steps), World.on_host()
+        run = Run(state, plan.conf, plan.device, world, plan.run_dir, progress, inbox)
+        with (
+            self._on_its_ranks(),
+            rng.preserved(self.device),
+            hooks_apart(plan.callbacks, run, inbox) as hooks,
+        ):
+            yield Evaluator(plan.losses(), plan.batching(), state, progress, hooks)
 
 
 def _train(fit: Fit) -> str:

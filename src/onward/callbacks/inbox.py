@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from onward.callbacks.histograms import ShardBins, add_up
-from onward.distributed import World
-from onward.errors import warn
+from onward.distributed import World, invariance
+from onward.errors import some, warn
 from onward.metrics.scalars import Scalar
 from onward.runfolder.media import Kind, Media
 
@@ -38,6 +38,8 @@ class Inbox:
         for logged, _, _ in everyone:
             for name, value in logged.items():
                 by_key.setdefault(name, []).append(value)
+        if invariance.is_required():
+            _warn_if_they_differ(by_key)
         means = {
             key: values[0] if len(set(values)) == 1 else sum(values) / len(values)
             for key, values in by_key.items()
@@ -48,6 +50,16 @@ class Inbox:
         """This rank's own, and the histograms of tensors that are sharded over all."""
         media, self._media = self._media, []
         return media
+
+
+def _warn_if_they_differ(by_key: dict[str, list[float]]) -> None:
+    """Measured times are never the same. As text, one NaN equals another."""
+    untimed = (key for key in by_key if not key.startswith("performance/"))
+    if keys := [key for key in untimed if len({*map(repr, by_key[key])}) > 1]:
+        warn(
+            f"The ranks log different values for {some(keys, 3)}, so their mean isn't "
+            "rank_invariant. Return such a figure from loss_fn, or use a Metric."
+        )
 
 
 def _histograms(shards: Iterable[ShardBins], world: World) -> Iterator[Media]:

@@ -14,6 +14,7 @@ import torch
 from onward.callbacks.dispatch import Scorer
 from onward.callbacks.run import Run
 from onward.distributed import World
+from onward.distributed.mesh import data_world
 from onward.errors import InputError
 
 _PERCENTILES = (50, 90, 95, 99)
@@ -118,7 +119,7 @@ class PerformanceCallback(Scorer):
 
     def on_validation_end(self, run: Run, metrics: dict[str, float]) -> None:
         if self._mode == "inference":
-            metrics.update(self._figures(World.on_host()))
+            metrics.update(self._figures(data_world()))
 
     def _stop(self, run: Run) -> None:
         moments = [self._started, *self._pauses, _now(run)]

@@ -9,6 +9,7 @@ import torch
 
 from onward.data.ramp import Ramp
 from onward.distributed import World
+from onward.distributed.tree import terms_of
 from onward.torchutil.rng import Purpose
 
 Span = tuple[int, int]
@@ -88,6 +89,8 @@ class Batching:
     training: bool
     lockstep: bool
     """Whether all ranks must make the same number of passes."""
+    rank_invariant: bool = False
+    """Whether ranks take whole batches, however unevenly those divide."""
     schedule: Mapping[int, int] = field(default_factory=dict)
     """After that many steps, a step has that many batches."""
     saves_after: Callable[[int], bool] = lambda step: False
@@ -140,6 +143,8 @@ class Batching:
     def spans(self, batches: Sequence[Span], rank: int) -> Sequence[Span]:
         """The microbatches of `rank` in a step of those `batches`."""
         ranks = self.world.size
+        if self.rank_invariant:
+            return [batches[number] for number in terms_of(rank, ranks, len(batches))]
         if self.batches % ranks == 0:
             return batches[rank::ranks]
         spans = []

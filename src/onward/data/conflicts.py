@@ -5,7 +5,7 @@ from dataclasses import fields
 from onward.conf import StopCriterionConf, TrainingConf
 from onward.data.indexed.samplers import gives_a_share
 from onward.data.spec import Data
-from onward.distributed import World
+from onward.distributed.mesh import data_world
 from onward.errors import InputError, warn
 
 
@@ -35,7 +35,8 @@ def _check_loader(data: Data, conf: TrainingConf) -> None:
             f"The DataLoader's num_workers is {loader.num_workers}, and the config's is "
             f"{conf.num_workers}. Set only one, or both alike."
         )
-    if gives_a_share(loader.sampler) and conf.grad_agg_freq % (ranks := World().size):
+    ranks = data_world().size
+    if gives_a_share(loader.sampler) and conf.grad_agg_freq % ranks and not conf.rank_invariant:
         warn(
             f"Each of the DataLoader's batches of {conf.batch_size} is split over the {ranks} "
             "ranks. For every rank to take a whole one, as in a plain loop, set grad_agg_freq to "

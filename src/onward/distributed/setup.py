@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from onward.conf import TrainingConf, as_training_conf
-from onward.distributed import srun
+from onward.distributed import invariance, srun
 from onward.distributed.rendezvous import join
 from onward.distributed.shards import is_sharded
 from onward.distributed.world import is_joined
@@ -30,6 +30,8 @@ def setup(conf: TrainingConf) -> torch.device:
     _last_setup[:] = [(conf, float(os.environ.pop("ONWARD_JOB_START", time.monotonic())))]
     conf = as_training_conf(conf)
     device = _prepare(conf.device, conf)
+    if conf.rank_invariant:  # Building a model or its data may take sums too.
+        torch.set_num_threads(invariance.THREADS)
     torch.manual_seed(conf.seed % 2**64)
     np.random.seed(conf.seed % 2**32)
     random.seed(conf.seed)
@@ -70,7 +72,7 @@ def _prepare(name: str, conf: TrainingConf) -> torch.device:
     device = choose_device(name)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        if conf.deterministic:
+        if conf.deterministic or conf.rank_invariant:
             _use_deterministic_kernels()
     minutes = conf.collective_timeout_minutes
     join(device, None if minutes is None else timedelta(minutes=min(minutes, _LONGEST_MINUTES)))

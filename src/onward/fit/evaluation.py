@@ -5,6 +5,7 @@ from collections import ChainMap, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from itertools import count
 from typing import Any
 
 import torch
@@ -14,9 +15,9 @@ from onward.callbacks.dispatch import Hooks
 from onward.data.batching import Batching, Microbatch
 from onward.data.feed import Feed, open_feed, steps_on
 from onward.data.spec import Data
-from onward.distributed import idle
+from onward.distributed import idle, invariance
 from onward.errors import InputError
-from onward.metrics.scalars import Means
+from onward.metrics.batch_means import BatchMeans, OrderedMeans
 from onward.state.progress import Progress
 from onward.state.scoring import scoring
 from onward.state.train_state import TrainState
@@ -26,6 +27,7 @@ from onward.torchutil.tree import detach, to_device
 
 # A GPU is never this many batches behind, so reading older ones doesn't wait.
 _MOST_UNREAD = 1024
+_validations = count(1)
 
 Load = Callable[[Callable[[], Any]], Any]
 """Calls a function that loads a batch. It may raise Cancelled instead, on every rank."""
@@ -120,17 +122,25 @@ class Evaluator:
         return metrics
 
     def _score(self, name: str, data: Data, load: Load) -> dict[str, float]:
-        hooks, means, unread = self._hooks, Means(), deque[Measured]()
+        hooks, batching, number = self._hooks, self._batching, next(_validations)
+        means = (OrderedMeans if batching.rank_invariant else BatchMeans)()
+        unread = deque[tuple[int, Measured]]()
+
+        def read(*, leaving: int) -> None:
+            while len(unread) > leaving:
+                offset, measured = unread.popleft()
+                measured.add_to(means.of_batch(offset))
+
         with self._rounds(data, load) as rounds:
             hooks.call("on_validation_start")
             for turn in rounds:
-                unread += self._validate_one(turn)
-                while len(unread) > _MOST_UNREAD:
-                    unread.popleft().add_to(means)
-        for measured in unread:
-            measured.add_to(means)
+                offset = turn.microbatch.offset if turn.microbatch is not None else 0
+                with invariance.at_batch((self._state.step, number, offset)):
+                    unread += ((offset, measured) for measured in self._validate_one(turn))
+                read(leaving=_MOST_UNREAD)
+        read(leaving=0)
         prefix = f"validation/{name}/" if name else "validation/"
-        return {prefix + key: value for key, value in means.take(self._batching.world).items()}
+        return {prefix + key: value for key, value in means.take(batching.world).items()}
 
     def _validate_one(self, turn: _Round) -> list[Measured]:
         results = turn.run(lambda batch: [loss.measure(batch, turn.size) for loss in self._losses])

@@ -27,6 +27,7 @@ _WORDING = {
     "hardware": "the processor",
 }
 _VALUE_WORDING = {
+    "any": "left open by rank_invariant",
     "sequential": "not shuffled",
     "stream": "a stream's",
     "mixture": "a mixture's",
@@ -48,7 +49,7 @@ def setting_of(run: Run) -> dict[str, Any]:
     """What may change at a resume, but decides the last bits."""
     conf = run.conf
     return {
-        "ranks": run.world_size,
+        "ranks": "any" if conf.rank_invariant else run.world_size,
         "threads": torch.get_num_threads(),
         "device": run.device.type,
         "hardware": _hardware(run.device),

@@ -10,7 +10,9 @@ from torch import nn
 from onward.callbacks.dispatch import Hooks
 from onward.callbacks.run import Run
 from onward.checkpoint.reader import Checkpoint
+from onward.checkpoint.stats import RECORD_KEYS
 from onward.data.feed import Feed
+from onward.distributed.mesh import data_world
 from onward.distributed.world import World, broadcast_from_first
 from onward.fit.plan import Plan
 from onward.fit.run_log import RunLog
@@ -24,8 +26,9 @@ from onward.state.scoring import with_eval_mode
 from onward.state.sections import Restore
 from onward.state.structure import Structure
 from onward.step.loss import Loss
-from onward.step.objective import Objective, build_objective
+from onward.step.objective import Objective, StepJob, build_objective
 from onward.step.stepper import Stepper
+from onward.torchutil.modules import Buffers
 from onward.torchutil.optimizers import by_name, parameters_of, turns_of
 from onward.weights import load_weights
 
@@ -64,8 +67,11 @@ def bring_to_first_step(
         hooks.call("on_fit_start")  # First, so that what it builds or sets is then restored over.
     found.note_start(inventory := plan.inventory())
 
-    stepper = Stepper(state, _objectives(run, losses, built, world), plan.conf, world, feed.indices)
-    windows, structure = Windows(stepper, world), Structure(inventory)
+    buffers, peers = Buffers(replicated_modules(state).values(), ignore=RECORD_KEYS), data_world()
+    job = StepJob(plan.conf, peers, buffers, plan.inventory, len(losses))
+    objectives = _objectives(run, losses, built, job)
+    stepper = Stepper(state, objectives, plan.conf, peers, buffers, feed.indices)
+    windows, structure = Windows(stepper, peers), Structure(inventory)
     run_state = RunState(
         plan, run, world, identity, progress, stepper, windows, found, structure, log, hooks
     )
@@ -89,7 +95,7 @@ def _initialise_weights(plan: Plan, world: World) -> None:
 
 
 def _objectives(
-    run: Run, losses: list[Loss], built: Mapping[str, Any], world: World
+    run: Run, losses: list[Loss], built: Mapping[str, Any], job: StepJob
 ) -> list[Objective]:
     turns, schedulers = turns_of(run.state.optimizer), by_name(run.state.scheduler)
 
@@ -101,5 +107,5 @@ def _objectives(
     objectives = []
     for turn, loss in enumerate(losses):
         schedules = [*starmap(schedule, turns[loss.name].items())]
-        objectives.append(build_objective(loss, schedules, run.conf, world, turn, len(losses)))
+        objectives.append(build_objective(loss, schedules, turn, job))
     return objectives

@@ -14,6 +14,7 @@ _READ_BEFORE_THE_CALLBACKS = (
     "num_workers",
     "device",
     "deterministic",
+    "rank_invariant",
     "best_metric",
     "best_mode",
     "save_every_minutes",

@@ -10,7 +10,8 @@ import torch
 from onward.conf import StopCriterionConf, TrainingConf
 from onward.data.batching import Batching
 from onward.data.spec import Data
-from onward.distributed import World, is_sharded
+from onward.distributed import is_sharded
+from onward.distributed.mesh import data_world
 from onward.location import Location, Url
 from onward.loggers import Logger
 from onward.state.inventory import Inventory
@@ -42,12 +43,13 @@ class Plan:
         return Batching(
             batch_size=self.conf.batch_size,
             batches=self.conf.grad_agg_freq,
-            world=World.on_host(),
+            world=data_world(),
             device=self.device,
             seed=self.conf.seed,
             workers=self.conf.num_workers,
             training=True,
             lockstep=any(map(is_sharded, self.state.model.parameters())),
+            rank_invariant=self.conf.rank_invariant,
             schedule=dict(self.conf.grad_agg_schedule),
             saves_after=self._saves_after,
         )

@@ -15,6 +15,7 @@ from onward.checkpoint.reader import Checkpoint
 from onward.checks import whole_number
 from onward.data.streams.place import putting_back
 from onward.distributed import World
+from onward.distributed.mesh import data_world
 from onward.errors import InputError, NonFiniteError
 from onward.fit.facts import changes_of_setting, setting_of
 from onward.fit.folder_start import digest_of_weights
@@ -160,12 +161,15 @@ class _Watcher(Callback):
             (turn, offset, size, name, measured, data)
             for turn, (name, tally) in enumerate(tallies.items())
             for (offset, size, measured), data in zip(
-                tally.batches, self._data.get(name, ()), strict=True
+                tally.batches,
+                self._data.get(name, ()),
+                strict=False,  # A check may add passes.
             )
             if size
         ]
         everyone = sorted(
-            (entry for entries in fit.world.gather(mine) for entry in entries), key=lambda e: e[:2]
+            (entry for entries in data_world().gather(mine) for entry in entries),
+            key=lambda e: e[:2],
         )
         batches = [
             ReplayedBatch(

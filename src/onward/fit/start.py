@@ -10,8 +10,10 @@ from typing import Any
 from onward.callbacks.dispatch import Hooks
 from onward.callbacks.run import Inbox, Run
 from onward.checkpoint.reader import Checkpoint
+from onward.data.batching import Batching
 from onward.data.feed import Feed
 from onward.data.settings import DataSettings
+from onward.data.spec import Data
 from onward.distributed.world import World
 from onward.errors import collecting_changes, warn
 from onward.fit import folder_start
@@ -100,13 +102,8 @@ def start_fit(
 ) -> Fit:
     """A replay has no run folder, is `quiet`, and may give the `checkpoint` to go on from."""
     state, conf, batching = plan.state, plan.conf, plan.batching()
-    world = batching.world
-    uneven = any(count % world.size for count in (batching.batches, *batching.schedule.values()))
-    if uneven and batching.batch_size < world.size and plan.data.batches is None:
-        warn(
-            f"A batch of {batching.batch_size} is split over {world.size} ranks, so some stay "
-            "idle. Make grad_agg_freq a multiple of the number of ranks."
-        )
+    world = World.on_host()
+    _warn_of_idle_ranks(batching, plan.data)
     mirror = Mirror()
     if plan.url is not None:  # Until the run is this job's, a signal may simply end it.
         mirror, working_folder = open_stored_run(plan.url, world, stack)
@@ -210,6 +207,16 @@ def start_fit(
         fixed_keys=fixed_keys,
         changes=announced,
     )
+
+
+def _warn_of_idle_ranks(batching: Batching, data: Data) -> None:
+    ranks, counts = batching.world.size, (batching.batches, *batching.schedule.values())
+    splits = any(count % ranks for count in counts) and not batching.rank_invariant
+    if splits and batching.batch_size < ranks and data.batches is None:
+        warn(
+            f"A batch of {batching.batch_size} is split over {ranks} ranks, so some stay "
+            "idle. Make grad_agg_freq a multiple of the number of ranks."
+        )
 
 
 def _fork_if_asked(

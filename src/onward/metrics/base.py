@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from onward.distributed import World
+from onward.distributed import World, invariance
+from onward.distributed.mesh import data_world
 from onward.errors import InputError
-from onward.torchutil.tree import detach, to_device
+from onward.metrics.pending import PENDING, by_batch, dropping_pending, in_order
+from onward.torchutil.tree import detach, digest, to_device
 
 _HOST = torch.device("cpu")
 
@@ -54,12 +56,15 @@ class Metric(ABC):
         self.group = group
         self._defaults: dict[str, Callable[[], Any]] = {}
         self._reductions: dict[str, str] = {}
-        self._reduced = False
+        self._reduced = self._updating = False
+        self._pending: list[Any] = []
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if (compute := vars(cls).get("compute")) is not None:
-            cls.compute = _over_ranks(compute)  # type: ignore[method-assign]
+        wrappers = {"compute": _over_ranks, "update": by_batch, "reset": dropping_pending}
+        for name, wrap in wrappers.items():
+            if name in vars(cls):
+                setattr(cls, name, wrap(vars(cls)[name]))
 
     def add_state(
         self,
@@ -84,6 +89,7 @@ class Metric(ABC):
     def _set(self, name: str, value: Any) -> None:
         setattr(self, name, value if self.device is None else to_device(value, self.device))
 
+    @dropping_pending
     def reset(self) -> None:
         for name, make in self._defaults.items():
             self._set(name, make())
@@ -101,25 +107,47 @@ class Metric(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's states, so that a metric can be among a TrainState's extras."""
-        return {name: getattr(self, name) for name in self._defaults}
+        states = {name: getattr(self, name) for name in self._defaults}
+        return states | {PENDING: self._pending} if self._pending else states
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in self._defaults:
             self._set(name, state[name])
+        self._pending = [*state.get(PENDING, ())]
 
     def _states_over_ranks(self) -> dict[str, Any]:
-        world = World.on_host() if self.group is None else World(self.group)
-        mine = detach({name: getattr(self, name) for name in self._reductions})
-        if world.size == 1 or not mine:
-            return mine  # type: ignore[no-any-return]
-        ranks = world.gather(to_device(mine, _HOST))
-        reduced = {}
+        world = data_world() if self.group is None else World(self.group)
+        mine: dict[str, Any] = detach({name: getattr(self, name) for name in self._reductions})
+        if not mine or (world.size == 1 and not self._pending):
+            return mine
+        message = mine if self._counts(mine, world) else {}, self._pending
+        (first, *others), pending = zip(*world.gather(to_device(message, _HOST)), strict=True)
+        if batches := in_order(pending):
+            # Rank 0 takes them all, so that the reduction over ranks has nothing left to round.
+            first, self._pending = self._combined([first, *batches]), []
+            if world.rank == 0:
+                vars(self).update(self._beside(mine, first))
+        return self._beside(mine, self._combined([first, *others]))
+
+    def _combined(self, parts: list[dict[str, Any]]) -> dict[str, Any]:
+        combined = {}
         for name, kind in self._reductions.items():
-            values = [states[name] for states in ranks if states[name] is not None]
-            value = functools.reduce(_REDUCTIONS[kind], values) if values else None
-            home = mine[name].device if isinstance(mine[name], torch.Tensor) else self.device
-            reduced[name] = to_device(value, home or _HOST)
-        return reduced
+            values = [states[name] for states in parts if states.get(name) is not None]
+            combined[name] = functools.reduce(_REDUCTIONS[kind], values) if values else None
+        return combined
+
+    def _beside(self, own: Mapping[str, Any], states: Mapping[str, Any]) -> dict[str, Any]:
+        """Each of `states` on the device of this rank's `own`."""
+        homes = {
+            k: v.device if isinstance(v, torch.Tensor) else self.device for k, v in own.items()
+        }
+        return {name: to_device(value, homes[name] or _HOST) for name, value in states.items()}
+
+    def _counts(self, states: Mapping[str, Any], world: World) -> bool:
+        """With rank_invariant, the defaults count once, and not once for each rank."""
+        if world.rank == 0 or not invariance.is_required():
+            return True
+        return digest(states) != digest({name: self._defaults[name]() for name in states})
 
 
 def _over_ranks(compute: Callable[..., Any]) -> Callable[..., Any]:
@@ -127,8 +155,9 @@ def _over_ranks(compute: Callable[..., Any]) -> Callable[..., Any]:
     def wrapped(self: Metric, *args: Any, **kwargs: Any) -> Any:
         if self._reduced:  # A subclass is calling its parent's compute.
             return compute(self, *args, **kwargs)
+        reduced = copy.deepcopy(self._states_over_ranks())
         own = self.state_dict()
-        vars(self).update(copy.deepcopy(self._states_over_ranks()), _reduced=True)
+        vars(self).update(reduced, _reduced=True)
         try:
             return compute(self, *args, **kwargs)
         finally:
@@ -139,6 +168,7 @@ def _over_ranks(compute: Callable[..., Any]) -> Callable[..., Any]:
 
 def merge_states(metric: Metric, other: Mapping[str, Any]) -> None:
     """Add to `metric` another rank's states, as `compute` would."""
+    metric._pending = [*metric._pending, *other.get(PENDING, ())]
     for name, kind in metric._reductions.items():
         if other.get(name) is not None:
             mine = getattr(metric, name)

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from onward.distributed import World
+from onward.distributed import World, invariance
+from onward.distributed.mesh import data_world
 from onward.metrics.aside import set_states_aside
 from onward.torchutil import rng
 from onward.torchutil.tree import to_device
@@ -104,7 +105,7 @@ class _ByStates(_OverRanks):
 
 def _gather_state(state: torch.Tensor, group: Any = None, *, counts: bool = True) -> list[Any]:
     """torchmetrics' own gather fails when a rank had no batch, and so can't know the dtype."""
-    world = World.on_host() if group is None else World(group)
+    world = data_world() if group is None else World(group)
     parts = world.gather(state.cpu() if counts and state.numel() else None)
     return [part.to(state.device) for part in parts if part is not None] or [state]
 
@@ -138,12 +139,13 @@ class _ByOutputs(_OverRanks):
 
 def feeder_for(metric: Any, device: torch.device) -> Direct:
     """For one validation."""
-    world, members = World.on_host(), torchmetrics_in(metric)
+    world, members = data_world(), torchmetrics_in(metric)
     if world.size == 1 or not members:
         return Direct(metric)
     # With a group of its own, a metric isn't meant to cover all ranks.
     grouped = any(_has_own_group(member, world) for member in members)
-    kind = _ByStates if grouped or all(map(_adds_up, members)) else _ByOutputs
+    adds_up = all(map(_adds_up, members)) and not invariance.is_required()  # Sums round.
+    kind = _ByStates if grouped or adds_up else _ByOutputs
     return kind(metric, world, device)
 
 

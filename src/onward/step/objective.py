@@ -1,5 +1,6 @@
 """One loss with its optimizers: the parts of a step, and which of each kind a job gets."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,16 +9,22 @@ from torch import Tensor
 from onward.conf import TrainingConf
 from onward.data.batching import Microbatches
 from onward.distributed import World, is_sharded
+from onward.state.inventory import Inventory
 from onward.state.schedule import Schedule
 from onward.step.gradient_check import DeferredGradientCheck, GradientCheck
 from onward.step.gradients import gradients_of
+from onward.step.invariant.carry_over import CarryOver
+from onward.step.invariant.passes import WatchedPasses
+from onward.step.invariant.reduction import FixedOrder
 from onward.step.loss import Loss
 from onward.step.loss_scale import LossScale, Unscaled
 from onward.step.passes import Passes
-from onward.step.reduction import Reduction, reduction_for
+from onward.step.reduction import Reduction
+from onward.step.replicas import reduction_for
 from onward.step.review import Review, Reviewed
 from onward.step.tally import Tally, Verdict
 from onward.step.update import ClosureUpdate, Update
+from onward.torchutil.modules import Buffers
 from onward.torchutil.optimizers import needs_closure
 
 
@@ -70,18 +77,34 @@ def may_skip(conf: TrainingConf) -> bool:
     return uses_float16(conf) or conf.on_nonfinite == "skip"
 
 
-def build_objective(
-    loss: Loss, schedules: list[Schedule], conf: TrainingConf, world: World, turn: int, turns: int
-) -> Objective:
-    """`turn` is this objective's place among the job's `turns` of them."""
-    closure = needs_closure(schedules[0].optimizer)
-    update = (ClosureUpdate if closure else Update)(schedules, conf, turn, loss.device, world.size)
+@dataclass(frozen=True)
+class StepJob:
+    """What all objectives of a job share."""
+
+    conf: TrainingConf
+    world: World
+    """The ranks between which the data is divided."""
+    buffers: Buffers
+    inventory: Callable[[], Inventory]
+    turns: int
+
+
+def build_objective(loss: Loss, schedules: list[Schedule], turn: int, job: StepJob) -> Objective:
+    """`turn` is this objective's place among the job's."""
+    conf, exclusive, closure = job.conf, job.turns > 1, needs_closure(schedules[0].optimizer)
+    replicated = World().size > 1 or conf.rank_invariant
+    update = (ClosureUpdate if closure else Update)(schedules, conf, turn, loss.device, replicated)
     parameters = update.parameters()
-    reduction = reduction_for(parameters, world, loss, exclusive=turns > 1)
     scale = LossScale(conf.amp_init_scale) if uses_float16(conf) else Unscaled()
     # A loss scale and a search along a line both need the numbers at once.
     deferred = loss.defers and not (uses_float16(conf) or closure)
     on_host = not (loss.defers or any(map(is_sharded, parameters)))
     check = (DeferredGradientCheck if deferred else GradientCheck)(conf, loss, on_host=on_host)
-    passes = Passes(loss, reduction, scale, conf, turn)
+    if conf.rank_invariant:
+        reduction: Reduction = FixedOrder(job.world, job.buffers, exclusive=exclusive)
+        carry_over = CarryOver(job.inventory, job.buffers, job.world, loss.device)
+        passes: Passes = WatchedPasses(loss, reduction, scale, conf, turn, carry_over)
+    else:
+        reduction = reduction_for(parameters, job.world, loss, exclusive=exclusive)
+        passes = Passes(loss, reduction, scale, conf, turn)
     return Objective(loss, passes, reduction, check, scale, update, conf, turn)

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from onward.conf import TrainingConf
-from onward.data.batching import Microbatches
+from onward.data.batching import Microbatch, Microbatches
 from onward.errors import InputError
 from onward.metrics.scalars import Scalar
-from onward.step.loss import Loss
+from onward.step.loss import Loss, Output
 from onward.step.loss_scale import Unscaled
 from onward.step.reduction import Reduction
 from onward.step.tally import Share, Tally
@@ -28,19 +28,17 @@ class Passes:
 
     def run(self, step: int, microbatches: Microbatches, examples: int) -> Tally:
         """Leave in `.grad` the weighted sum over all ranks, divided by the tally's `divisor`."""
-        loss, reduction, scale, tally = self._loss, self._reduction, self._scale.value, Tally()
+        reduction, scale, tally = self._reduction, self._scale.value, Tally()
         # The total weight isn't known until the end, so divide by a guess and correct it then.
         guess = examples * self._scale.weight_per_example
         # The reduction over ranks is a mean, where a sum is wanted.
         times = reduction.ranks * scale
-        alone = reduction.ranks == len(microbatches) == 1
+        alone = reduction.sees_every_batch and len(microbatches) == 1
         share, tally.divisor = None, guess / scale
         for microbatch in microbatches:
-            if share is not None:
+            if tally.batches:
                 reduction.accumulate(share)
-            seed = rng.derive(self._conf.seed, _FORWARD, step, microbatch.offset, self._turn)
-            rng.seed_all(seed, loss.device)
-            output = loss.measure(microbatch.batch, microbatch.size)
+            output = self._measure(step, microbatch)
             tally.add(microbatch, output)
             weight = output.measured.weight_for_arithmetic()
             if not isinstance(weight, torch.Tensor):
@@ -54,6 +52,11 @@ class Passes:
             del output  # Its outputs would hold memory through the backward pass.
         reduction.finish(share, tally)
         return tally
+
+    def _measure(self, step: int, microbatch: Microbatch) -> Output:
+        seed = rng.derive(self._conf.seed, _FORWARD, step, microbatch.offset, self._turn)
+        rng.seed_all(seed, self._loss.device)
+        return self._loss.measure(microbatch.batch, microbatch.size)
 
     def _share(self, loss: Any, factor: float) -> Share | None:
         """None if the microbatch adds nothing, and nobody else counts on its backward pass."""

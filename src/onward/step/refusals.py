@@ -11,18 +11,22 @@ from onward.errors import InputError, some
 from onward.state.inventory import replicated_modules
 from onward.state.schedule import needs_metric, required_by_step
 from onward.state.train_state import TrainState
+from onward.step.invariant.refusals import refuse_what_is_not_invariant
 from onward.step.layouts import refuse_other_layouts
 from onward.step.objective import uses_float16
 from onward.torchutil.optimizers import by_name, needs_closure, parameters_of, turns_of
 
 
 def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World) -> None:
+    """`world` has the ranks between which the data is divided."""
     optimizers = by_name(state.optimizer).values()
     if any(map(nn.parameter.is_lazy, state.model.parameters())):
         raise InputError(
             "The model has lazy modules, whose parameters have no shape yet. Call it on one batch "
             "after setup(conf), before making the optimizer."
         )
+    if conf.rank_invariant:
+        refuse_what_is_not_invariant(state, conf, world.size)
     for turn in turns_of(state.optimizer).values():
         if len(turn) > 1:
             _refuse_what_cannot_share_a_loss([*turn.values()], state.model)

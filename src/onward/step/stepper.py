@@ -6,13 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from onward.checkpoint.stats import RECORD_KEYS
 from onward.conf import TrainingConf
 from onward.data.batching import Microbatches
-from onward.distributed.world import World, broadcast_from_first
+from onward.distributed import World
 from onward.errors import NonFiniteError, some
 from onward.metrics.scalars import Scalar
-from onward.state.inventory import replicated_modules
 from onward.state.progress import StepResult
 from onward.state.schedule import Schedule, load_states, states_of
 from onward.state.train_state import TrainState
@@ -30,12 +28,12 @@ class Stepper:
         objectives: list[Objective],
         conf: TrainingConf,
         world: World,
+        buffers: Buffers,
         indices_of: Callable[[int], Any],
     ) -> None:
         """`indices_of(step)` gives a step's examples for an error message, or None."""
         self._state, self._objectives, self._conf = state, objectives, conf
-        self._world, self._indices_of = world, indices_of
-        self._buffers = Buffers(replicated_modules(state).values(), ignore=RECORD_KEYS)
+        self._world, self._buffers, self._indices_of = world, buffers, indices_of
         self._skipped_steps = 0
         self._rates: list[list[Any]] = [[] for _ in objectives]
         self._on_device = [item.loss.scalars for item in objectives if item.loss.defers]
@@ -65,9 +63,7 @@ class Stepper:
             if turn == 0:
                 result.weight, figures.rate = tally.weight, self._first_rate()
 
-        if self._world.size > 1:
-            # Rank 0's buffers are the ones that are saved, so all go on from those, as in DDP.
-            broadcast_from_first(self._buffers)
+        self._objectives[-1].reduction.end_step(self._buffers)
         if result.updated and state.average is not None:
             state.average.update()
         self._skipped_steps += left_out

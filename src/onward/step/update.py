@@ -26,13 +26,14 @@ class Update:
         conf: TrainingConf,
         turn: int,
         device: torch.device,
-        ranks: int,
+        replicated: bool,
     ) -> None:
+        """`replicated` says that other ranks make this update too, or might at a resume."""
         self.schedules, self._optimizers = schedules, [item.optimizer for item in schedules]
         self._conf, self._turn, self._device = conf, turn, device
         self._steps = [*map(step_of, self._optimizers), *(item.step for item in schedules)]
         own_kind = any(not type(o).__module__.startswith("torch.optim.") for o in self._optimizers)
-        self._may_draw = own_kind or ranks > 1  # torch's draw nothing, but their hooks might
+        self._may_draw = own_kind or replicated  # torch's draw nothing, but their hooks might
 
     def parameters(self) -> list[torch.Tensor]:
         return [p for item in self._optimizers for g in item.param_groups for p in g["params"]]

@@ -51,6 +51,11 @@ class StreamShares:
         """How many examples this rank reads for a step."""
         if not self.per_rank:
             return batching.step_size
+        if batching.rank_invariant:
+            raise InputError(
+                "Each rank has a stream of its own, so the examples depend on the number of ranks. "
+                "For rank_invariant, give every rank the whole stream."
+            )
         if self._drop_last or not _spans(batching, batching.step_size, self._world.size - 1):
             raise InputError(
                 "When each rank has a stream of its own, drop_last must be off and "

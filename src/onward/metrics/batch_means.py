@@ -1,0 +1,35 @@
+"""The means over the batches of a validation, which the ranks share between them."""
+
+from collections import defaultdict
+
+from onward.distributed import World
+from onward.metrics.scalars import Means
+
+
+class BatchMeans:
+    """Each rank adds up its own batches, and then the ranks' sums are added."""
+
+    def __init__(self) -> None:
+        self._means = Means()
+
+    def of_batch(self, offset: int) -> Means:
+        """Where to add the figures of the batch at that offset."""
+        return self._means
+
+    def take(self, world: World) -> dict[str, float]:
+        return self._means.take(world)
+
+
+class OrderedMeans(BatchMeans):
+    """The batches are kept apart until the end, and added in the dataset's order."""
+
+    def __init__(self) -> None:
+        self._by_offset: defaultdict[int, Means] = defaultdict(Means)
+
+    def of_batch(self, offset: int) -> Means:
+        return self._by_offset[offset]
+
+    def take(self, world: World) -> dict[str, float]:
+        own = {offset: means.sums for offset, means in self._by_offset.items()}
+        batches = {offset: sums for theirs in world.gather(own) for offset, sums in theirs.items()}
+        return Means.of(batches[offset] for offset in sorted(batches)).take(World(alone=True))

@@ -1,0 +1,1 @@
+"""The parts of a step whose bits are the same on any number of ranks."""

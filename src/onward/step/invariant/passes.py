@@ -1,0 +1,61 @@
+"""The passes, watched for whatever would let one batch depend on the others that its rank has."""
+
+from functools import partial
+
+import torch
+
+from onward.conf import TrainingConf
+from onward.data.batching import Microbatch, Microbatches
+from onward.distributed import invariance
+from onward.distributed.world import background_groups
+from onward.errors import InputError
+from onward.step.invariant.carry_over import CarryOver
+from onward.step.loss import Loss, Output
+from onward.step.loss_scale import Unscaled
+from onward.step.passes import Passes
+from onward.step.reduction import Reduction
+from onward.step.tally import Tally
+from onward.torchutil.private import watching_collectives
+
+
+class WatchedPasses(Passes):
+    def __init__(
+        self,
+        loss: Loss,
+        reduction: Reduction,
+        scale: Unscaled,
+        conf: TrainingConf,
+        turn: int,
+        carry_over: CarryOver,
+    ) -> None:
+        super().__init__(loss, reduction, scale, conf, turn)
+        self._carry_over, self._evaluations = carry_over, 0
+
+    def run(self, step: int, microbatches: Microbatches, examples: int) -> Tally:
+        if (threads := torch.get_num_threads()) != invariance.THREADS:
+            raise InputError(
+                f"rank_invariant computes with one thread, but something has set {threads} during "
+                "the fit. Remove that call of torch.set_num_threads."
+            )
+        self._evaluations += 1
+        if self._evaluations.bit_count() > 1:  # Looking ever more rarely costs a run nothing.
+            return super().run(step, microbatches, examples)
+        with self._carry_over.checking(partial(self._try_again, step, microbatches)):
+            return super().run(step, microbatches, examples)
+
+    def _measure(self, step: int, microbatch: Microbatch) -> Output:
+        place = step + 1, 0, microbatch.offset
+        with invariance.at_batch(place), watching_collectives(background_groups()) as any_began:
+            output = super()._measure(step, microbatch)
+            if any_began():
+                raise InputError(
+                    "loss_fn communicates with the other ranks, so its result depends on their "
+                    "number. rank_invariant needs a loss that each batch has by itself."
+                )
+        return output
+
+    def _try_again(self, step: int, microbatches: Microbatches) -> list[float]:
+        """The figures of one more forward pass over the first batch."""
+        with invariance.at_batch(invariance.TRIAL):
+            measured = super()._measure(step, next(iter(microbatches))).measured
+        return [float(measured.weight), *map(float, measured.figures.values())]
