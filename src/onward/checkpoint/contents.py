@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from onward.checkpoint import codec, shards, strides
+from onward.checkpoint import codec, strides
 from onward.checkpoint.manifest import MODEL_FILE, state_file
 from onward.checkpoint.stats import TrainingStats
 from onward.checkpoint.tensorfile import Names, tensor_node
 from onward.distributed import is_sharded
 from onward.distributed.shards import local
 from onward.errors import NonFiniteError, some
-from onward.torchutil.private import shard_corner
+from onward.torchutil.placements import sharding_of
 
 MODEL = "model"
 FROZEN = "frozen"
@@ -43,6 +43,7 @@ class Contents:
         self.best: dict[str, Any] | None = None
         self.files: dict[str, dict[str, torch.Tensor]] = {state_file(rank, "safetensors"): {}}
         self._shards: dict[str, list[int]] = {}
+        self._holders: dict[tuple[int, ...], int] = {}
         self._names, self._model_names = Names(), Names()
         self._weights: dict[Place, str] = {}
         self.frozen: dict[Place, tuple[str, str]] = {}
@@ -58,11 +59,12 @@ class Contents:
         sections = {}
         for is_shared, states in ((True, shared), (False, own)):
             for name, state in states.items():
-                keep = rank == 0 or not is_shared
-                node = codec.encode(state, name, partial(self._put, keep=keep))
-                if keep:
+                node = codec.encode(state, name, partial(self._put, is_shared=is_shared))
+                if rank == 0 or not is_shared:
                     sections[name] = node
         self.skeleton: dict[str, Any] = {"sections": sections, "shards": self._shards}
+        if self._holders:
+            self.skeleton["holders"] = [*map(list, self._holders)]
 
     def add_plain(self, section: str, state: Any) -> None:
         """One more section of this rank's own. It must hold only what JSON can."""
@@ -86,7 +88,7 @@ class Contents:
         self.skeleton["frozen_places"].setdefault(file, {})[name] = [frozen_file, stored_as]
         self.frozen_files[frozen_file] = listing
 
-    def _put(self, path: str, tensor: torch.Tensor, *, keep: bool) -> codec.Node:
+    def _put(self, path: str, tensor: torch.Tensor, *, is_shared: bool) -> codec.Node:
         node = tensor_node(path, tensor)
         section, _, key = path.partition("/")
         file, sharded = state_file(self.rank, "safetensors"), is_sharded(tensor)
@@ -96,12 +98,11 @@ class Contents:
         else:
             name = self._names.unique(path[:_NAME_LENGTH])
         if sharded:
-            node["in"] = "shards"
-            keep = shards.is_first_replica(tensor)
-            if keep:
-                self._shards[name] = shard_corner(tensor)
+            node |= self._place_shard(path, name, tensor, is_shared=is_shared)
+            keep = name in self._shards
         else:
             node |= strides.marks(tensor)
+            keep = self.rank == 0 or not is_shared
         if keep:
             self.files.setdefault(file, {})[name] = local(tensor)
             if section == MODEL:
@@ -109,6 +110,20 @@ class Contents:
             if path in self._frozen_paths:
                 self.frozen[file, name] = self._frozen_paths[path]
         return {**node, "name": name} | ({} if tensor.is_cpu else {"on_device": True})
+
+    def _place_shard(self, path: str, name: str, tensor: Any, *, is_shared: bool) -> codec.Node:
+        """Of the ranks that hold the same part, one saves it. A mesh may cover only some ranks, as
+        a replica's tensor parallelism does, and then rank 0's mesh saves what is shared."""
+        try:
+            cuts, holders, box, meets_rank_0 = sharding_of(tensor)
+        except ValueError as error:
+            raise codec.refusal(path, str(error)) from None
+        if self.rank in holders and (meets_rank_0 or not is_shared):
+            self._shards[name] = box.corner
+        if is_shared and self.rank != 0:
+            return {}  # Only rank 0 saves the node.
+        number = self._holders.setdefault(holders, len(self._holders))
+        return {"in": "shards", "cuts": cuts, "holders": number}
 
     def nonfinite_weights(self, but: frozenset[str]) -> list[str]:
         return [

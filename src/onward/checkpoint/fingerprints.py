@@ -12,7 +12,7 @@ import torch
 
 from onward.distributed import World, is_sharded
 from onward.distributed.shards import local
-from onward.torchutil.private import shard_corner
+from onward.torchutil.placements import sharding_of
 from onward.torchutil.tree import digest
 
 Pieced = tuple[str, list[list[int]]]
@@ -45,16 +45,17 @@ def view_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def fingerprint_together(tensors: Mapping[Any, torch.Tensor], world: World) -> dict[Any, Pieced]:
     """Every rank calls this, and reads only its own shards. Rank 0 reads the whole tensors."""
-    sharded = {key: tensor for key, tensor in tensors.items() if is_sharded(tensor)}
+    shardings = {key: sharding_of(tensor) for key, tensor in tensors.items() if is_sharded(tensor)}
+    sharded = {key: tensors[key] for key, sharding in shardings.items() if sharding.cuts}
     whole = {
-        key: (fingerprint(tensor), list[list[int]]())
+        key: (fingerprint(local(tensor)), list[list[int]]())
         for key, tensor in tensors.items()
         if world.rank == 0 and key not in sharded
     }
     mine = {
-        key: (tuple(shard_corner(tensor)), fingerprint(local(tensor)))
-        for key, tensor in sharded.items()
-        if local(tensor).numel()
+        key: (tuple(box.corner), fingerprint(local(tensors[key])))
+        for key, (cuts, holders, box, meets_rank_0) in shardings.items()
+        if cuts and meets_rank_0 and world.rank in holders and all(box.shape)
     }
     of_ranks = world.gather(mine)
     for key, tensor in sharded.items():

@@ -24,8 +24,7 @@ from onward.checkpoint.stats import TrainingStats
 from onward.checkpoint.strides import Allocator
 from onward.checkpoint.tensorfile import RefusedFile, is_dense, restore_dtype
 from onward.distributed import is_sharded
-from onward.distributed.shards import local
-from onward.torchutil.private import shard_corner
+from onward.torchutil.placements import Box, overlapping
 
 _HOST = torch.device("cpu")
 
@@ -115,23 +114,17 @@ class Checkpoint:
         self, node: codec.Node, rank: int, like: Any, allocator: Allocator | None
     ) -> torch.Tensor:
         name, shape, dtype = node["name"], node["shape"], codec.dtype_named(node["dtype"])
-        origin = [0] * len(shape)
+        origin, as_like = [0] * len(shape), is_sharded(like) and list(like.shape) == shape
         if in_shards := node.get("in") == "shards":
-            if (own := self._own_shard(name, like, shape, dtype)) is not None:
-                return shards.sharded_like(like, dtype, [own])
-            parts = [
-                (corner, self._mapped(holder, state_file(holder, "safetensors"), name, dtype))
-                for holder in range(self.manifest.ranks)
-                if (corner := self._skeleton(holder)["shards"].get(name)) is not None
-            ]
+            parts = self._shards(node, rank, shards.box_of(like) if as_like else Box.whole(shape))
         else:
             file = MODEL_FILE if node.get("in") == "model" else state_file(rank, "safetensors")
             parts = [(origin, self._mapped(rank, file, name, dtype).view(shape))]
+        if as_like:
+            return shards.sharded_like(like, dtype, parts)
         # Checked before anything is allocated: a claimed size must be backed by bytes on disk.
         if sum(part.numel() for _, part in parts) != math.prod(shape):
             raise ValueError(f"{name} doesn't have the size that is recorded for it")
-        if is_sharded(like) and list(like.shape) == shape:
-            return shards.sharded_like(like, dtype, parts)
         if allocator is None and not in_shards:
             return parts[0][1]
         device = self._device if node.get("on_device") else _HOST
@@ -145,15 +138,25 @@ class Checkpoint:
         shards.fill(whole, origin, parts)
         return whole
 
-    def _own_shard(
-        self, name: str, like: Any, shape: list[int], dtype: torch.dtype
-    ) -> tuple[list[int], torch.Tensor] | None:
-        """If one rank saved just the part that this one needs, no other's file has to be opened."""
-        if not (is_sharded(like) and list(like.shape) == shape and local(like).numel()):
-            return None
-        corner = shard_corner(like)
-        for holder in range(self.manifest.ranks):
-            if self._skeleton(holder)["shards"].get(name) == corner:
-                part = self._mapped(holder, state_file(holder, "safetensors"), name, dtype)
-                return (corner, part) if part.shape == local(like).shape else None
-        return None
+    def _shards(
+        self, node: codec.Node, rank: int, wanted: Box
+    ) -> list[tuple[list[int], torch.Tensor]]:
+        """The saved parts that have some of `wanted`, each with its corner. The cuts tell which
+        ranks saved them, so that no other's file is opened."""
+        name, dtype = node["name"], codec.dtype_named(node["dtype"])
+        if "cuts" in node:
+            holders = self._skeleton(rank)["holders"][node["holders"]]
+            found = overlapping(Box.whole(node["shape"]), node["cuts"], wanted)
+            corners = [(holders[number], box.corner) for number, box in found]
+        else:  # as in format 1
+            corners = [
+                (holder, corner)
+                for holder in range(self.manifest.ranks)
+                if (corner := self._skeleton(holder)["shards"].get(name)) is not None
+            ]
+        if len(dict(corners)) < len(corners):
+            raise ValueError(f"it gives one rank several parts of {name}")
+        return [
+            (corner, self._mapped(holder, state_file(holder, "safetensors"), name, dtype))
+            for holder, corner in corners
+        ]

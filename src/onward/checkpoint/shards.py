@@ -5,13 +5,18 @@ from typing import Any
 
 import torch
 
-from onward.torchutil.private import shard_corner
+from onward.errors import InputError
+from onward.torchutil.placements import Box, sharding_of
 
 
-def is_first_replica(sharded: Any) -> bool:
-    """Whether this rank is the one to save its part, which others may hold too."""
-    places = zip(sharded.placements, sharded.device_mesh.get_coordinate(), strict=True)
-    return all(index == 0 for placement, index in places if placement.is_replicate())
+def box_of(sharded: Any) -> Box:
+    """This rank's part of a tensor that is to be loaded."""
+    try:
+        return sharding_of(sharded).box
+    except ValueError as error:
+        raise InputError(
+            f"A DTensor of the shape {[*sharded.shape]} can't be loaded: {error}."
+        ) from None
 
 
 def fill(
@@ -40,5 +45,5 @@ def sharded_like(
 ) -> torch.Tensor:
     """A tensor that is sharded as `like` is, with this rank's part read from `parts`."""
     result: Any = torch.empty_like(like.detach(), dtype=dtype)
-    fill(result.to_local(), shard_corner(like), parts)
+    fill(result.to_local(), box_of(like).corner, parts)
     return result  # type: ignore[no-any-return]

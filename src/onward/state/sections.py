@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from onward.checkpoint.contents import FROZEN, MODEL, Contents
 from onward.checkpoint.layout import layout, layout_differences
 from onward.checkpoint.reader import Checkpoint
-from onward.distributed import World
+from onward.distributed import World, is_sharded
 from onward.distributed.shards import local
 from onward.errors import CheckpointError, InputError, some, warn, warn_of_change
 from onward.state import optimizer_state
@@ -95,6 +95,11 @@ def _modules(state: State) -> dict[str, nn.Module]:
         prefix.removesuffix(".") or MODEL: module
         for prefix, module in replicated_modules(state).items()
     }
+
+
+def has_shards(state: State) -> bool:
+    modules = _modules(state).values()
+    return any(is_sharded(weight) for module in modules for weight in module.parameters())
 
 
 def parameters(state: State, *, training: bool) -> dict[tuple[str, str], Tensor]:

@@ -14,7 +14,7 @@ from onward.checkpoint.manifest import MANIFEST, is_data_file, state_file
 from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.writer import write_checkpoint
 from onward.checks import whole_number
-from onward.distributed import World, is_sharded
+from onward.distributed import World
 from onward.errors import InputError, warn
 from onward.files import surviving
 from onward.location import as_path
@@ -75,7 +75,7 @@ class TrainState:
             raise InputError(
                 f"{path} holds something other than a checkpoint, so it was left alone."
             )
-        sharded = any(map(is_sharded, self.model.parameters()))
+        sharded = sections.has_shards(self)
         if sharded or World().rank == 0:
             world = World.on_host() if sharded else World(alone=True)
             self.record.adopt_buffers()
