@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -44,10 +45,9 @@ def hand_written_ddp(job):
 
 
 def race_on_a_rank(options):
-    def onward(job):
-        contenders.onward(job, grad_agg_freq=dist.get_world_size())
-
+    onward = partial(contenders.onward, grad_agg_freq=dist.get_world_size())
     loops = {"hand-written DDP": hand_written_ddp, "onward": onward}
+    loops["onward, rank_invariant"] = partial(onward, rank_invariant=True)
     seconds = race(loops, options, model=lambda: mlp(1024, 5), data=examples(1024), steps=50)
     if dist.get_rank() == 0:
         report(seconds, "ms")

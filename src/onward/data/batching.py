@@ -143,9 +143,9 @@ class Batching:
     def spans(self, batches: Sequence[Span], rank: int) -> Sequence[Span]:
         """The microbatches of `rank` in a step of those `batches`."""
         ranks = self.world.size
-        if self.rank_invariant:
+        if self.rank_invariant and not self.lockstep:
             return [batches[number] for number in terms_of(rank, ranks, len(batches))]
-        if self.batches % ranks == 0:
+        if self.rank_invariant or self.batches % ranks == 0:
             return batches[rank::ranks]
         spans = []
         for start, count in batches:

@@ -29,9 +29,10 @@ def terms_of(rank: int, ranks: int, terms: int) -> tuple[int, ...]:
     return tuple(own)
 
 
-def _all_gather(whole: Tensor, part: Tensor, group: Any) -> None:
-    name = "all_gather_single"  # torch 2.13 has renamed it, and warns of the old name.
-    getattr(dist, name if hasattr(dist, name) else "all_gather_into_tensor")(whole, part, group)
+def flat_collective(kind: str) -> Any:
+    """torch 2.13 has renamed these two, and warns of the old names."""
+    former = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+    return getattr(dist, f"{kind}_single", None) or getattr(dist, former[kind])
 
 
 def _sizes(counts: Sequence[int]) -> list[int]:
@@ -78,5 +79,5 @@ class TreeSum:
             for part in received:
                 slices.add(part, size)
         whole = sent if has_one else like.new_empty(len(like))
-        _all_gather(whole, slices.total(), group)
+        flat_collective("all_gather")(whole, slices.total(), group)
         return whole

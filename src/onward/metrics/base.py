@@ -14,7 +14,7 @@ from onward.distributed import World, invariance
 from onward.distributed.mesh import data_world
 from onward.errors import InputError
 from onward.metrics.pending import PENDING, by_batch, dropping_pending, in_order
-from onward.torchutil.tree import detach, digest, to_device
+from onward.torchutil.tree import detach, digest, is_opaque, to_device
 
 _HOST = torch.device("cpu")
 
@@ -120,7 +120,9 @@ class Metric(ABC):
         mine: dict[str, Any] = detach({name: getattr(self, name) for name in self._reductions})
         if not mine or (world.size == 1 and not self._pending):
             return mine
-        message = mine if self._counts(mine, world) else {}, self._pending
+        # With rank_invariant, a default counts once, and not once for each rank.
+        is_left_out = world.rank and invariance.is_required() and self._is_untouched(mine)
+        message = {} if is_left_out else mine, self._pending
         (first, *others), pending = zip(*world.gather(to_device(message, _HOST)), strict=True)
         if batches := in_order(pending):
             # Rank 0 takes them all, so that the reduction over ranks has nothing left to round.
@@ -143,11 +145,9 @@ class Metric(ABC):
         }
         return {name: to_device(value, homes[name] or _HOST) for name, value in states.items()}
 
-    def _counts(self, states: Mapping[str, Any], world: World) -> bool:
-        """With rank_invariant, the defaults count once, and not once for each rank."""
-        if world.rank == 0 or not invariance.is_required():
-            return True
-        return digest(states) != digest({name: self._defaults[name]() for name in states})
+    def _is_untouched(self, states: Mapping[str, Any]) -> bool:
+        defaults = {name: self._defaults[name]() for name in states}
+        return not is_opaque(states) and digest(states) == digest(defaults)
 
 
 def _over_ranks(compute: Callable[..., Any]) -> Callable[..., Any]:
@@ -170,6 +170,6 @@ def merge_states(metric: Metric, other: Mapping[str, Any]) -> None:
     """Add to `metric` another rank's states, as `compute` would."""
     metric._pending = [*metric._pending, *other.get(PENDING, ())]
     for name, kind in metric._reductions.items():
-        if other.get(name) is not None:
+        if other.get(name) is not None and not metric._is_untouched({name: other[name]}):
             mine = getattr(metric, name)
             metric._set(name, other[name] if mine is None else _REDUCTIONS[kind](mine, other[name]))

@@ -1,6 +1,7 @@
 """The means over the batches of a validation, which the ranks share between them."""
 
 from collections import defaultdict
+from itertools import chain
 
 from onward.distributed import World
 from onward.metrics.scalars import Means
@@ -30,6 +31,7 @@ class OrderedMeans(BatchMeans):
         return self._by_offset[offset]
 
     def take(self, world: World) -> dict[str, float]:
-        own = {offset: means.sums for offset, means in self._by_offset.items()}
-        batches = {offset: sums for theirs in world.gather(own) for offset, sums in theirs.items()}
-        return Means.of(batches[offset] for offset in sorted(batches)).take(World(alone=True))
+        own = [(offset, means.sums) for offset, means in self._by_offset.items()]
+        # A dummy has the offset of a real batch, and no weight.
+        batches = sorted(chain.from_iterable(world.gather(own)), key=lambda batch: batch[0])
+        return Means.of(sums for _, sums in batches).take(World(alone=True))

@@ -14,8 +14,10 @@ from onward.state.schedule import Schedule
 from onward.step.gradient_check import DeferredGradientCheck, GradientCheck
 from onward.step.gradients import gradients_of
 from onward.step.invariant.carry_over import CarryOver
+from onward.step.invariant.communication import CommunicationGuard
 from onward.step.invariant.passes import WatchedPasses
-from onward.step.invariant.reduction import FixedOrder
+from onward.step.invariant.reduction import FixedOrderReplicas
+from onward.step.invariant.shards import FixedOrderShards
 from onward.step.loss import Loss
 from onward.step.loss_scale import LossScale, Unscaled
 from onward.step.passes import Passes
@@ -91,7 +93,7 @@ class StepJob:
 
 def build_objective(loss: Loss, schedules: list[Schedule], turn: int, job: StepJob) -> Objective:
     """`turn` is this objective's place among the job's."""
-    conf, exclusive, closure = job.conf, job.turns > 1, needs_closure(schedules[0].optimizer)
+    conf, closure = job.conf, needs_closure(schedules[0].optimizer)
     replicated = World().size > 1 or conf.rank_invariant
     update = (ClosureUpdate if closure else Update)(schedules, conf, turn, loss.device, replicated)
     parameters = update.parameters()
@@ -101,10 +103,21 @@ def build_objective(loss: Loss, schedules: list[Schedule], turn: int, job: StepJ
     on_host = not (loss.defers or any(map(is_sharded, parameters)))
     check = (DeferredGradientCheck if deferred else GradientCheck)(conf, loss, on_host=on_host)
     if conf.rank_invariant:
-        reduction: Reduction = FixedOrder(job.world, job.buffers, exclusive=exclusive)
-        carry_over = CarryOver(job.inventory, job.buffers, job.world, loss.device)
-        passes: Passes = WatchedPasses(loss, reduction, scale, conf, turn, carry_over)
+        reduction, passes = _invariant_parts(loss, parameters, scale, turn, job)
     else:
-        reduction = reduction_for(parameters, job.world, loss, exclusive=exclusive)
+        reduction = reduction_for(parameters, job.world, loss, exclusive=job.turns > 1)
         passes = Passes(loss, reduction, scale, conf, turn)
     return Objective(loss, passes, reduction, check, scale, update, conf, turn)
+
+
+def _invariant_parts(
+    loss: Loss, parameters: list[Tensor], scale: Unscaled, turn: int, job: StepJob
+) -> tuple[Reduction, Passes]:
+    guard, modules = CommunicationGuard(), [*job.inventory().owners.values()]
+    reduction = (
+        FixedOrderShards(job.world, job.buffers, modules, guard)
+        if any(map(is_sharded, parameters))
+        else FixedOrderReplicas(job.world, job.buffers, exclusive=job.turns > 1)
+    )
+    carry_over = CarryOver(job.inventory, job.buffers, job.world, loss.device)
+    return reduction, WatchedPasses(loss, reduction, scale, job.conf, turn, carry_over, guard)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 
 from onward.distributed import World
+from onward.distributed.shards import local
 from onward.errors import InputError, some, warn
 from onward.metrics import Metric
 from onward.state.attributes import fingerprint
@@ -19,7 +20,7 @@ from onward.state.census import Census
 from onward.state.inventory import Inventory, joined
 from onward.state.undo import undoing_changes
 from onward.torchutil import rng
-from onward.torchutil.modules import Buffers
+from onward.torchutil.modules import Buffers, reshard
 
 _PARAMETER_SAMPLE = 2**16
 _REMEDY = (
@@ -53,7 +54,7 @@ class CarryOver:
         parameters, attributes = _parameters(inventory), _attributes(inventory)
         yield
         own = _Findings(_changed(parameters, _parameters(inventory)), [], False)
-        if _changed(attributes, _attributes(inventory)):
+        if self._world.any(bool(_changed(attributes, _attributes(inventory)))):  # as FSDP2 needs
             own = _Findings(own.parameters, *self._run_twice(inventory, try_again))
         _report(self._world.gather(own))
 
@@ -65,6 +66,7 @@ class CarryOver:
             for _ in range(2):
                 figures.append(repr(try_again()))  # As text, one NaN equals another.
                 self._buffers.put_back(buffers)
+                reshard(inventory.state.model)
                 attributes.append(_attributes(inventory))
         carried = _changed(*attributes)
         return carried, bool(carried) and figures[0] != figures[1]
@@ -72,7 +74,7 @@ class CarryOver:
 
 def _parameters(inventory: Inventory) -> dict[str, str]:
     named = inventory.parameters.items()
-    return {name: fingerprint(p.detach(), _PARAMETER_SAMPLE)[0] for name, p in named}
+    return {name: fingerprint(local(p), _PARAMETER_SAMPLE)[0] for name, p in named}
 
 
 def _attributes(inventory: Inventory) -> dict[str, str]:

@@ -7,15 +7,14 @@ import torch
 from onward.conf import TrainingConf
 from onward.data.batching import Microbatch, Microbatches
 from onward.distributed import invariance
-from onward.distributed.world import background_groups
 from onward.errors import InputError
 from onward.step.invariant.carry_over import CarryOver
+from onward.step.invariant.communication import CommunicationGuard
 from onward.step.loss import Loss, Output
 from onward.step.loss_scale import Unscaled
 from onward.step.passes import Passes
 from onward.step.reduction import Reduction
 from onward.step.tally import Tally
-from onward.torchutil.private import watching_collectives
 
 
 class WatchedPasses(Passes):
@@ -27,9 +26,10 @@ class WatchedPasses(Passes):
         conf: TrainingConf,
         turn: int,
         carry_over: CarryOver,
+        guard: CommunicationGuard,
     ) -> None:
         super().__init__(loss, reduction, scale, conf, turn)
-        self._carry_over, self._evaluations = carry_over, 0
+        self._carry_over, self._guard, self._evaluations = carry_over, guard, 0
 
     def run(self, step: int, microbatches: Microbatches, examples: int) -> Tally:
         if (threads := torch.get_num_threads()) != invariance.THREADS:
@@ -44,18 +44,14 @@ class WatchedPasses(Passes):
             return super().run(step, microbatches, examples)
 
     def _measure(self, step: int, microbatch: Microbatch) -> Output:
-        place = step + 1, 0, microbatch.offset
-        with invariance.at_batch(place), watching_collectives(background_groups()) as any_began:
-            output = super()._measure(step, microbatch)
-            if any_began():
-                raise InputError(
-                    "loss_fn communicates with the other ranks, so its result depends on their "
-                    "number. rank_invariant needs a loss that each batch has by itself."
-                )
-        return output
+        place = (step + 1, 0, microbatch.offset) if microbatch.size else invariance.TRIAL
+        with invariance.at_batch(place), self._guard.forbidding():
+            return super()._measure(step, microbatch)
 
     def _try_again(self, step: int, microbatches: Microbatches) -> list[float]:
-        """The figures of one more forward pass over the first batch."""
+        """The figures of one more forward pass over this rank's first batch."""
+        if (first := next(iter(microbatches), None)) is None:
+            return []
         with invariance.at_batch(invariance.TRIAL):
-            measured = super()._measure(step, next(iter(microbatches))).measured
+            measured = super()._measure(step, first).measured
         return [float(measured.weight), *map(float, measured.figures.values())]
