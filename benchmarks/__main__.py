@@ -17,6 +17,7 @@ BENCHMARKS = {
     "data": "data.race",
     "replicas": "ranks",
     "shard_memory": "ranks",
+    "scale": "scale",
     "kills": "kills",
     "stored_save": "stored",
     "stored_kills": "stored",
@@ -32,7 +33,9 @@ def main():
     parser.add_argument("--device", help="by default cuda for gpu, and cpu for the others")
     parser.add_argument("--rounds", type=int, default=9, help="turns that each contender gets")
     parser.add_argument("--gigabytes", type=float, default=0.4, help="the state in save_memory")
-    parser.add_argument("--only", help="some works or contenders of gpu, such as pinn,loop,onward")
+    parser.add_argument(
+        "--only", help="some works or contenders of gpu, such as pinn,onward, or layouts of scale"
+    )
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")

@@ -2,12 +2,13 @@
 
 import pytest
 import ranks
+import support
 import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial
+from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -15,28 +16,27 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from onward import TrainingConf, TrainState, WeightAverage, setup
+from onward import Trainer, TrainingConf, TrainState, WeightAverage, setup
+from onward.checkpoint.manifest import verify
 from onward.errors import InputError
+from onward.metrics import Metric
 from onward.weights import export, load_weights
 
 LAYOUTS = ["replicas", "fsdp", "hsdp", "tp", "tp_replicas", "fsdp_tp"]
 
 
-def net():
+class Net(nn.Module):
     """No size divides evenly, and some ranks get nothing of the last layer."""
-    layers = {
-        "words": nn.Embedding(7, 5),
-        "places": nn.Embedding(3, 5),
-        "norm": nn.LayerNorm(5),
-        "up": nn.Linear(5, 7),
-        "down": nn.Linear(7, 5),
-        "plain": nn.Linear(5, 5),
-        "head": nn.Linear(5, 1),
-    }
-    model = nn.Sequential()
-    for name, layer in layers.items():
-        model.add_module(name, layer)
-    return model
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.places, self.norm = nn.Embedding(7, 5), nn.Embedding(3, 5), nn.LayerNorm(5)
+        self.up, self.down = nn.Linear(5, 7), nn.Linear(7, 5)
+        self.plain, self.head = nn.Linear(5, 5), nn.Linear(5, 1)
+
+    def forward(self, words):
+        hidden = self.words(words) + self.places(words % 3)
+        return self.plain(self.down(self.up(hidden).tanh()))
 
 
 def meshes(rows=2):
@@ -47,17 +47,17 @@ def meshes(rows=2):
 
 
 def laid_out(layout, line=None, grid=None):
-    model = net()
+    model = Net()
     if "tp" in layout:
         plan = {
-            "words": RowwiseParallel(),
-            "places": ColwiseParallel(),
+            "words": RowwiseParallel(input_layouts=Replicate()),
+            "places": ColwiseParallel(output_layouts=Replicate()),
             "norm": SequenceParallel(),
-            "up": ColwiseParallel(),
+            "up": ColwiseParallel(use_local_output=False),
             "down": RowwiseParallel(),
             "head": ColwiseParallel(),
         }
-        parallelize_module(model, line if layout == "tp" else grid["tp"], plan)
+        parallelize_module(model, line if layout == "tp" else grid["tp"], plan, src_data_rank=None)
     if "sdp" in layout:
         fully_shard(model, mesh={"fsdp": line, "hsdp": grid, "fsdp_tp": grid["dp"]}[layout])
     return model
@@ -101,7 +101,7 @@ def built(layout, *mesh):
 
 
 def check_in_one_process(path):
-    expected, loaded = built("replicas"), state_of(net())
+    expected, loaded = built("replicas"), state_of(Net())
     loaded.restore_checkpoint(path)
     assert_same(tensors_of(loaded), tensors_of(expected))
     for which, weights in (("newest", expected.model), ("average", expected.average)):
@@ -127,8 +127,8 @@ def test_a_checkpoint_moves_between_any_two_layouts(tmp_path):
                 loaded = state_of(laid_out(layout, *mesh))
                 loaded.restore_checkpoint(tmp_path / source)
                 assert_same(tensors_of(loaded), expected)
-                update(loaded)
-                assert_same(tensors_of(loaded), tensors_of(state))
+            update(loaded)
+            assert_same(tensors_of(loaded), tensors_of(state))
             for source in ("single/model.safetensors", "fsdp_tp"):
                 load_weights(state.model, tmp_path / source)
                 for name, weight in state.model.named_parameters():
@@ -158,3 +158,60 @@ def test_rows_that_fsdp_cuts_differently_for_each_tensor_parallel_rank(tmp_path)
 
     ranks.results(6, main)
     check_in_one_process(tmp_path / "mesh")
+
+
+class Examples(Metric):
+    def __init__(self):
+        super().__init__()
+        self.add_state("seen", 0, reduce="sum")
+
+    def update(self, batch):
+        self.seen += len(batch)
+
+    def compute(self):
+        return {"value": self.seen}
+
+
+def fit(run_dir, layout, steps, *mesh, **options):
+    """Returns the number of examples that the run has counted."""
+    conf = TrainingConf(max_steps=steps, batch_size=2, grad_agg_freq=4, device="cpu")
+    conf.save_frozen_once = True
+    setup(conf)
+    state, examples = state_of(model := laid_out(layout, *mesh)), Examples()
+    for frozen in (model.words, model.norm, model.down, model.head):
+        frozen.requires_grad_(False)
+    state.extras["examples"] = examples
+
+    def loss_fn(model, batch):
+        examples.update(batch)
+        return (model(batch) - 1).square().mean()
+
+    options |= {"data_mesh": mesh[1]["dp"]} if "tp" in layout else {}
+    Trainer(state, loss_fn, torch.arange(64) % 7, conf, run_dir=run_dir, **options).fit()
+    return examples.compute()["value"]
+
+
+def test_a_run_with_frozen_parameters_goes_from_mesh_to_mesh(tmp_path):
+    moved, forked, single = tmp_path / "moved", tmp_path / "forked", tmp_path / "single"
+
+    def main(rank):
+        mesh, counted = meshes(), []
+        for steps, layout in enumerate(["fsdp_tp", "hsdp", "tp_replicas"], 1):
+            counted.append(fit(moved, layout, steps, *mesh))
+        return [*counted, fit(forked, "replicas", 4, fork_from=moved)]
+
+    assert ranks.results(4, main) == [[8, 16, 24, 32]] * 4
+    earlier = set()
+    for step in (1, 2, 3):
+        manifest = verify(path := support.checkpoint_path(moved, step))
+        frozen = [load_file(moved / "frozen" / name) for name in manifest.frozen.keys() - earlier]
+        earlier |= manifest.frozen.keys()
+        stored = sum(tensor.numel() for file in frozen for tensor in file.values())
+        assert 0 < stored <= 35 + 10 + 40 + 6, "no mesh stores a frozen number twice"
+        assert not any("down" in name for name in load_file(path / "state-00000.safetensors"))
+    assert fit(moved, "replicas", 4) == fit(single, "replicas", 4) == 32
+    for run_dir in (single, moved, forked):
+        export(run_dir, whole := run_dir.with_suffix(".whole"))
+        torch.testing.assert_close(load_file(whole), load_file(single.with_suffix(".whole")))
+        export(run_dir, trained := run_dir.with_suffix(".trained"), trainable=True)
+        assert {name.split(".")[0] for name in load_file(trained)} == {"places", "up", "plain"}

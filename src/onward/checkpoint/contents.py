@@ -13,13 +13,15 @@ from onward.checkpoint.tensorfile import Names, tensor_node
 from onward.distributed import is_sharded
 from onward.distributed.shards import local
 from onward.errors import NonFiniteError, some
-from onward.torchutil.placements import sharding_of
+from onward.torchutil.placements import Cut, sharding_of
 
 MODEL = "model"
 FROZEN = "frozen"
 """The section that lists, for each module's section, the parameters that don't train."""
 INITIAL = "initial"
 """The section with the fingerprints of what didn't train when the run began."""
+DATA_RANKS = "data_ranks"
+"""The section with the ranks that divided the data with rank 0, if those weren't all."""
 # Only the skeleton refers to a name in a state file, so a long key need not fill the header.
 _NAME_LENGTH = 200
 
@@ -43,6 +45,8 @@ class Contents:
         self.best: dict[str, Any] | None = None
         self.files: dict[str, dict[str, torch.Tensor]] = {state_file(rank, "safetensors"): {}}
         self._shards: dict[str, list[int]] = {}
+        self.cuts: dict[str, list[Cut]] = {}
+        """How each sharded tensor is cut, by its name in the files."""
         self._holders: dict[tuple[int, ...], int] = {}
         self._names, self._model_names = Names(), Names()
         self._weights: dict[Place, str] = {}
@@ -118,6 +122,7 @@ class Contents:
             cuts, holders, box, meets_rank_0 = sharding_of(tensor)
         except ValueError as error:
             raise codec.refusal(path, str(error)) from None
+        self.cuts[name] = cuts
         if self.rank in holders and (meets_rank_0 or not is_shared):
             self._shards[name] = box.corner
         if is_shared and self.rank != 0:

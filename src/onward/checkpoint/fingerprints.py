@@ -44,7 +44,8 @@ def view_of(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def fingerprint_together(tensors: Mapping[Any, torch.Tensor], world: World) -> dict[Any, Pieced]:
-    """Every rank calls this, and reads only its own shards. Rank 0 reads the whole tensors."""
+    """Every rank calls this, and reads only its own shards. Rank 0 reads the whole tensors,
+    and gets the result."""
     shardings = {key: sharding_of(tensor) for key, tensor in tensors.items() if is_sharded(tensor)}
     sharded = {key: tensors[key] for key, sharding in shardings.items() if sharding.cuts}
     whole = {
@@ -57,7 +58,7 @@ def fingerprint_together(tensors: Mapping[Any, torch.Tensor], world: World) -> d
         for key, (cuts, holders, box, meets_rank_0) in shardings.items()
         if cuts and meets_rank_0 and world.rank in holders and all(box.shape)
     }
-    of_ranks = world.gather(mine)
+    of_ranks = world.gather_on_first(lambda: mine)
     for key, tensor in sharded.items():
         if pieces := dict(theirs[key] for theirs in of_ranks if key in theirs):
             starts = zip(*pieces, strict=True)

@@ -51,7 +51,7 @@ class FrozenWriter:
                     held[name].add(stored_as)
             for name, fingerprints in held.items():
                 self._note(name, resumed.manifest.frozen[name], frozenset(fingerprints))
-        if resumed is not None and places is not None and resumed.manifest.ranks == ranks:
+        if resumed is not None and places is not None and _has_shards_of(resumed, modules, ranks):
             # What that checkpoint holds itself was moving, and probably still is.
             self._remember(modules, _fingerprints(modules))
         else:
@@ -139,6 +139,13 @@ class FrozenWriter:
         except OSError:
             return None
         return status.st_size, status.st_mtime_ns
+
+
+def _has_shards_of(resumed: Checkpoint, modules: Contents, ranks: int) -> bool:
+    """Whether the frozen parameters lie on the ranks as they did then."""
+    sections = {MODEL, *(name for name in resumed.sections() if name.startswith("extras/"))}
+    before = {name: cuts for section in sections for name, cuts in resumed.cuts(section).items()}
+    return resumed.manifest.ranks == ranks and before == modules.cuts
 
 
 def _fingerprints(contents: Contents) -> dict[Place, str]:

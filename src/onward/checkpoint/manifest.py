@@ -130,12 +130,20 @@ def _check_fields(manifest: Manifest) -> None:
         raise ValueError("its training record holds something other than numbers")
 
 
-def verify(folder: Path, rank: int = 0, ranks: int = 1, sound: set[Path] | None = None) -> Manifest:
-    """Check that each file has its size and checksum, and opens. Ranks may share the files out.
+def verify(folder: Path, sound: set[Path] | None = None) -> Manifest:
+    """Check that each file has its size and checksum, and opens.
 
     `sound` collects the frozen files that have passed, so that a later call needn't read them.
     """
-    manifest, sound = read_manifest(folder), set() if sound is None else sound
+    verify_share(folder, manifest := read_manifest(folder), 0, 1, sound)
+    return manifest
+
+
+def verify_share(
+    folder: Path, manifest: Manifest, rank: int, ranks: int, sound: set[Path] | None = None
+) -> None:
+    """The same for those of the files that fall to one of several ranks."""
+    sound = set() if sound is None else sound
     for place, name in enumerate([*sorted(manifest.files), *sorted(manifest.frozen)]):
         # Each takes the files that it goes on to read, since it may have to fetch them.
         writer = re.match(r"state-([0-9]+)", name)
@@ -152,7 +160,6 @@ def verify(folder: Path, rank: int = 0, ranks: int = 1, sound: set[Path] | None 
                     f"{error} It holds frozen parameters. {frozen_files.REMEDY}"
                 ) from error
             sound.add(path)
-    return manifest
 
 
 def check_file(path: Path, expected: dict[str, Any], version: int) -> None:

@@ -1,6 +1,7 @@
 """Reading the sections of a checkpoint, on any number of ranks."""
 
 import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from onward.checkpoint.contents import MODEL
 from onward.checkpoint.limits import MAX_STATE_BYTES
 from onward.checkpoint.manifest import (
     MODEL_FILE,
+    Manifest,
     check_file,
     read_json,
     read_manifest,
@@ -24,7 +26,7 @@ from onward.checkpoint.stats import TrainingStats
 from onward.checkpoint.strides import Allocator
 from onward.checkpoint.tensorfile import RefusedFile, is_dense, restore_dtype
 from onward.distributed import is_sharded
-from onward.torchutil.placements import Box, overlapping
+from onward.torchutil.placements import Box, Cut, overlapping
 
 _HOST = torch.device("cpu")
 
@@ -32,9 +34,11 @@ _HOST = torch.device("cpu")
 class Checkpoint:
     """A checkpoint folder whose checksums the caller has verified."""
 
-    def __init__(self, path: Path, device: torch.device = _HOST) -> None:
+    def __init__(
+        self, path: Path, device: torch.device = _HOST, manifest: Manifest | None = None
+    ) -> None:
         self.path, self._device = path, device
-        self.manifest = read_manifest(path)
+        self.manifest = manifest or read_manifest(path)
         with reading(path):
             self.record = TrainingStats(**self.manifest.record)
         self._skeletons: dict[int, Any] = {}
@@ -61,25 +65,45 @@ class Checkpoint:
     def model_layout(self, section: str = MODEL) -> dict[str, tuple[str, list[int]] | None]:
         """The dtype and shape of each entry of the model; None for one that is no tensor."""
         with reading(self.path):
-            model = self._skeleton(0)["sections"][section]
-            entries = model["v"] if "$" in model else model.items()
-            return {
-                codec.decode(key, lambda *_: None): codec.described(node) for key, node in entries
-            }
+            return {key: codec.described(node) for key, node in self._entries(section).items()}
 
-    def hold_open(self) -> None:
-        """For the checkpoint of another job, which may prune it while this one is still reading."""
+    def cuts(self, section: str) -> dict[str, list[Cut]]:
+        """How each sharded entry of a module was cut, by its name in the files."""
         with reading(self.path):
-            for rank in range(self.manifest.ranks):
-                self._skeleton(rank)
-            for file in (*self.manifest.files, *self.manifest.frozen):
-                if file.endswith(".safetensors") and not stand_ins.is_stand_in(self._find(file)):
+            return {node["name"]: node.get("cuts") for node in self._sharded(section).values()}
+
+    def savers_of(self, section: str, like: Mapping[str, Any]) -> set[int]:
+        """The ranks whose shards this one needs for a module that has the state dict `like`."""
+        with reading(self.path):
+            nodes = self._sharded(section).items()
+            return {rank for key, node in nodes for rank in self._corners(node, 0, like.get(key))}
+
+    def hold_open(self, ranks: Iterable[int] | None = None) -> None:
+        """For the checkpoint of another job, which may prune it while this one is still reading.
+        It holds what those `ranks` saved, by default all."""
+        with reading(self.path):
+            files = {MODEL_FILE}
+            for rank in range(self.manifest.ranks) if ranks is None else ranks:
+                files.add(state_file(rank, "safetensors"))
+                for places in (self.frozen_places(rank) or {}).values():
+                    files.update(file for file, _ in places.values())
+            for file in files & {*self.manifest.files, *self.manifest.frozen}:
+                if not stand_ins.is_stand_in(self._find(file)):
                     self._files[file] = self._open(file)
 
     def frozen_places(self, rank: int) -> dict[str, dict[str, list[str]]] | None:
         """By file and name, the frozen file and the name there of each tensor that `rank` left
         out. None if it was saved without `save_frozen_once`."""
         return self._skeleton(rank).get("frozen_places")  # type: ignore[no-any-return]
+
+    def _entries(self, section: str) -> dict[str, codec.Node]:
+        module = self._skeleton(0)["sections"][section]
+        entries = module["v"] if "$" in module else module.items()
+        return {codec.decode(key, lambda *_: None): node for key, node in entries}
+
+    def _sharded(self, section: str) -> dict[str, codec.Node]:
+        entries = self._entries(section) if section in self.sections() else {}
+        return {k: n for k, n in entries.items() if isinstance(n, dict) and n.get("in") == "shards"}
 
     def _skeleton(self, rank: int) -> Any:
         if rank not in self._skeletons:
@@ -114,13 +138,16 @@ class Checkpoint:
         self, node: codec.Node, rank: int, like: Any, allocator: Allocator | None
     ) -> torch.Tensor:
         name, shape, dtype = node["name"], node["shape"], codec.dtype_named(node["dtype"])
-        origin, as_like = [0] * len(shape), is_sharded(like) and list(like.shape) == shape
+        origin = [0] * len(shape)
         if in_shards := node.get("in") == "shards":
-            parts = self._shards(node, rank, shards.box_of(like) if as_like else Box.whole(shape))
+            parts = [
+                (corner, self._mapped(holder, state_file(holder, "safetensors"), name, dtype))
+                for holder, corner in self._corners(node, rank, like).items()
+            ]
         else:
             file = MODEL_FILE if node.get("in") == "model" else state_file(rank, "safetensors")
             parts = [(origin, self._mapped(rank, file, name, dtype).view(shape))]
-        if as_like:
+        if _is_shard_of(like, shape):
             return shards.sharded_like(like, dtype, parts)
         # Checked before anything is allocated: a claimed size must be backed by bytes on disk.
         if sum(part.numel() for _, part in parts) != math.prod(shape):
@@ -138,25 +165,21 @@ class Checkpoint:
         shards.fill(whole, origin, parts)
         return whole
 
-    def _shards(
-        self, node: codec.Node, rank: int, wanted: Box
-    ) -> list[tuple[list[int], torch.Tensor]]:
-        """The saved parts that have some of `wanted`, each with its corner. The cuts tell which
-        ranks saved them, so that no other's file is opened."""
-        name, dtype = node["name"], codec.dtype_named(node["dtype"])
-        if "cuts" in node:
-            holders = self._skeleton(rank)["holders"][node["holders"]]
-            found = overlapping(Box.whole(node["shape"]), node["cuts"], wanted)
-            corners = [(holders[number], box.corner) for number, box in found]
-        else:  # as in format 1
-            corners = [
-                (holder, corner)
-                for holder in range(self.manifest.ranks)
-                if (corner := self._skeleton(holder)["shards"].get(name)) is not None
-            ]
-        if len(dict(corners)) < len(corners):
-            raise ValueError(f"it gives one rank several parts of {name}")
-        return [
-            (corner, self._mapped(holder, state_file(holder, "safetensors"), name, dtype))
-            for holder, corner in corners
-        ]
+    def _corners(self, node: codec.Node, rank: int, like: Any) -> dict[int, list[int]]:
+        """By the rank that saved it, where each part begins that has some of what `like` needs.
+        The cuts tell, so that no other rank's file is opened."""
+        name, whole = node["name"], Box.whole(node["shape"])
+        if "cuts" not in node:  # as in format 1
+            saved = ((r, self._skeleton(r)["shards"]) for r in range(self.manifest.ranks))
+            return {holder: corners[name] for holder, corners in saved if name in corners}
+        wanted = shards.box_of(like) if _is_shard_of(like, whole.shape) else whole
+        holders, corners = self._skeleton(rank)["holders"][node["holders"]], {}
+        for number, box in overlapping(whole, node["cuts"], wanted):
+            if holders[number] in corners:
+                raise ValueError(f"it gives one rank several parts of {name}")
+            corners[holders[number]] = box.corner
+        return corners
+
+
+def _is_shard_of(like: Any, shape: list[int]) -> bool:
+    return is_sharded(like) and list(like.shape) == shape

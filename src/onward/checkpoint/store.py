@@ -6,6 +6,7 @@ from collections.abc import Callable, Container
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from onward.checkpoint import frozen_files
 from onward.checkpoint.manifest import CHUNK_BYTES, MANIFEST, Manifest, read_manifest, verify
@@ -134,16 +135,25 @@ class Store:
         return names
 
 
-def locate(path: Path, *, best: bool = False) -> Path:
-    """The checked checkpoint that `path` means: itself, or a run's newest or best. Reads only."""
-    path = surviving(path)
-    if (path / MANIFEST).exists() or (path / "state-00000.json").exists():
+def locate(
+    path: Path,
+    *,
+    best: bool = False,
+    check: Callable[[Path], Manifest] = verify,
+    look: Callable[[Callable[[], Any]], Any] = lambda at: at(),
+) -> Path:
+    """The checked checkpoint that `path` means: itself, or a run's newest or best. Reads only.
+
+    Ranks that share the `check` must agree on what is there, so `look` can give them one's view.
+    """
+    path = Path(look(partial(surviving, path)))
+    if look(lambda: (path / MANIFEST).exists() or (path / "state-00000.json").exists()):
         if best:
             raise InputError(f"{path} is one checkpoint. To choose the best, give the run folder.")
-        verify(path)
+        check(path)
         return path
     store = Store(path.parent if path.name == "checkpoints" else path)
-    if (found := store.newest_sound()) is None:
+    if (found := store.newest_sound(check, look(store.checkpoints))) is None:
         problem = "holds no checkpoint" if path.exists() else "doesn't exist"
         raise CheckpointError(f"{path} {problem}. Give a run folder or one of its checkpoints.")
     newest, manifest, damaged = found
@@ -156,6 +166,6 @@ def locate(path: Path, *, best: bool = False) -> Path:
             f"The run in {path} kept no best checkpoint. That needs training.best_metric "
             "or a stop criterion, and a finite value of that metric."
         )
-    chosen = surviving(store.path(manifest.best["step"]))
-    verify(chosen)
+    chosen: Path = look(partial(surviving, store.path(manifest.best["step"])))
+    check(chosen)
     return chosen

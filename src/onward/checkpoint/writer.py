@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import filterfalse
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,9 @@ from onward.errors import WriteError
 from onward.files import commit, draft_of, remove, write_file, writing
 from onward.stand_ins import write_stand_in
 
+_Listings = tuple[dict[str, Any], dict[str, Any]]
+"""A manifest's entries for some of the checkpoint's own files, and for frozen ones."""
+
 
 def write_checkpoint(
     path: Path,
@@ -36,27 +40,28 @@ def write_checkpoint(
     Of the model's tensors, only those named in `exempt` may hold non-finite values. Without a
     shared disk, each rank commits a folder of its own, with stand-ins for the others' files.
     """
-    in_each_folder = world.on_first if shares_disk else world.gather_results
+    in_each_folder = world.on_first if shares_disk else world.on_all
     draft, frozen_folder = draft_of(path), path.parent.parent / FOLDER
+    written: dict[str, Any] = {}
 
-    def write_part() -> tuple[dict[str, Any], dict[str, Any]]:
+    def write_part() -> _Listings:
         contents.refuse_nonfinite(exempt)
         metadata = contents.record.to_metadata()
         files = {
             name: serialize(tensors, metadata, MODEL if name == MODEL_FILE else "")
             for name, tensors in contents.files.items()
+            if tensors or contents.rank == 0  # Most replicas have no tensor of their own.
         }
         files[state_file(contents.rank, "json")] = iter([skeleton_bytes(contents.skeleton)])
         with writing(draft):
             draft.mkdir(parents=True, exist_ok=True)
-        written = {name: write_hashed(draft / name, chunks) for name, chunks in files.items()}
+        written.update({name: write_hashed(draft / name, it) for name, it in files.items()})
         return written, contents.frozen_files
 
-    def seal(parts: list[Any]) -> None:
-        files = {name: listing for written, _ in parts for name, listing in written.items()}
-        frozen = {name: listing for _, needed in parts for name, listing in needed.items()}
+    def seal(listings: _Listings) -> None:
+        files, frozen = listings
         if not shares_disk:
-            theirs = [draft / name for name in files.keys() - parts[world.rank][0].keys()]
+            theirs = [draft / name for name in files.keys() - written.keys()]
             theirs += [
                 frozen_folder / name for name in frozen.keys() - contents.frozen_files.keys()
             ]
@@ -77,13 +82,19 @@ def write_checkpoint(
 
     try:
         in_each_folder(lambda: remove(draft))
-        parts = world.gather_results(write_part)
-        in_each_folder(lambda: seal(parts))
+        if shares_disk:
+            world.combine(write_part, _joined, seal)
+        else:
+            world.on_all(partial(seal, world.combine(write_part, _joined)))
     except Exception:
         if world.rank == 0 or not shares_disk:
             with suppress(OSError):  # The first error is the one to report.
                 remove(draft)
         raise
+
+
+def _joined(first: _Listings, second: _Listings) -> _Listings:
+    return first[0] | second[0], first[1] | second[1]
 
 
 def write_hashed(path: Path, chunks: Iterable[bytes | memoryview]) -> dict[str, Any]:

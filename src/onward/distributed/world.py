@@ -1,19 +1,24 @@
 """The ranks of a job and the few things that they say to each other."""
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
+from functools import partial, reduce
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.constants import default_pg_nccl_timeout
 
+from onward.distributed.messages import Messages
 from onward.distributed.shards import is_sharded
 from onward.errors import OnwardError
 from onward.torchutil import private
 
 _SLOT_BYTES = 4096
+# gloo's collectives go round a ring. One that is this short takes no longer than `Messages`, and
+# much less where the ranks outnumber the cores.
+_SHORT_RING = 8
 _side_groups: dict[str, tuple[Any, Any]] = {}
 _chosen_timeouts: dict[Any, timedelta] = {}
 
@@ -29,15 +34,20 @@ def forget_side_groups() -> None:
 
 def forget_channel(channel: str) -> None:
     """Its next use makes a new group. Every rank must call this."""
-    _side_groups.pop(channel, None)
+    _, group = _side_groups.pop(channel, (None, None))
+    _chosen_timeouts.pop(group, None)
 
 
 def set_timeout(timeout: timedelta) -> None:
     """For the collectives of the default group, and of Onward's groups, now and later."""
     default: Any = dist.group.WORLD
-    _chosen_timeouts[default] = timeout
     for group in [default, *(side for parent, side in _side_groups.values() if parent is default)]:
-        group.set_timeout(timeout)
+        _set_timeout_of(group, timeout)
+
+
+def _set_timeout_of(group: Any, timeout: timedelta) -> None:
+    group.set_timeout(timeout)
+    _chosen_timeouts[group] = timeout
 
 
 def timeout_for_new_groups() -> timedelta | None:
@@ -76,21 +86,30 @@ class World:
             group = dist.new_group(backend="gloo", timeout=timeout_for_new_groups())
             _side_groups[channel] = (dist.group.WORLD, group)
         if patient:
-            group.set_timeout(timedelta(days=20))
+            _set_timeout_of(group, timedelta(days=20))
         return cls(group)
 
     def any(self, flag: bool) -> bool:
         """Whether `flag` holds on any rank of a group on the host."""
+        return flag if self.size == 1 else bool(self.maxima([flag])[0])
+
+    def maxima(self, numbers: Sequence[int]) -> list[int]:
+        """The largest of each number over the ranks of a group on the host."""
         if self.size == 1:
-            return flag
-        votes = torch.tensor([flag], dtype=torch.int32, device="cpu")
-        dist.all_reduce(votes, group=self.group)
-        return bool(votes)
+            return [*numbers]
+        if self.size > _SHORT_RING:
+            return self._messages().maxima(numbers)
+        votes = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        dist.all_reduce(votes, dist.ReduceOp.MAX, self.group)
+        return votes.tolist()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, in rank order, by one collective (two when one is large)."""
+        """Every rank's `value`, in rank order. Each rank then hears from all, so for what is
+        frequent, `combine` is better."""
         if self.size == 1:
             return [value]
+        if self.size > _SHORT_RING and dist.get_backend(self.group) != "nccl":
+            return self._messages().everyones(value)
         # These pickles pass between the job's own ranks only, as in all_gather_object.
         payload = pickle.dumps(value)
         message = len(payload).to_bytes(8, "little") + payload
@@ -112,23 +131,66 @@ class World:
         """Run `work()` on every rank and gather the results; if it fails anywhere, all raise."""
         if self.size == 1:
             return [work()]
-        failure = None
-        try:
-            mine = work()
-        except Exception as error:
-            failure = error
-            mine = _Failure(error)
+        mine, error = _attempt(work)
         results = self.gather(mine)
-        if failure is not None:
-            raise failure
         for result in results:
-            if isinstance(result, _Failure):
-                raise result.kind(result.message)
+            _raise_if_failed(result, error)
         return results
 
     def on_first(self, work: Any) -> Any:
         """Run `work()` on rank 0 alone, and give all ranks its result or its error."""
-        return self.gather_results(work if self.rank == 0 else lambda: None)[0]
+        return self.combine(work if self.rank == 0 else lambda: None, _first)
+
+    def on_all(self, work: Callable[[], object]) -> None:
+        """Run `work()` on every rank; if it fails anywhere, all raise."""
+
+        def without_result() -> None:
+            work()
+
+        self.combine(without_result, _first)
+
+    def gather_on_first(self, work: Callable[[], Any]) -> list[Any]:
+        """Like `gather_results`, but the other ranks get an empty list."""
+        results: list[Any] = []
+        self.combine(lambda: [work()], list.__add__, results.extend)
+        return results
+
+    def combine(
+        self,
+        work: Callable[[], Any],
+        merge: Callable[[Any, Any], Any],
+        finish: Callable[[Any], Any] = lambda merged: merged,
+    ) -> Any:
+        """Run `work()` on every rank, `merge` the results in pairs, and give all ranks what
+        `finish` makes of that on rank 0. If any of these fails anywhere, all raise.
+
+        The pairs keep the ranks' order and depend only on their number, so sums repeat. No rank
+        hears from more than log₂(size) others.
+        """
+        if self.size == 1:
+            return finish(work())
+        errors: list[Exception] = []
+
+        def unless_failed(function: Callable[..., Any], *values: Any) -> Any:
+            if failures := [value for value in values if isinstance(value, _Failure)]:
+                return failures[0]
+            result, error = _attempt(partial(function, *values))
+            errors.extend([error] if error is not None else [])
+            return result
+
+        mine, merging = unless_failed(work), partial(unless_failed, merge)
+        if dist.get_backend(self.group) == "nccl":
+            merged = reduce(merging, self.gather(mine))
+            result = self.gather(None if self.rank else unless_failed(finish, merged))[0]
+        else:
+            merged = (messages := self._messages()).to_first(mine, merging)
+            result = messages.from_first(None if self.rank else unless_failed(finish, merged))
+        _raise_if_failed(result, errors[0] if errors else None)
+        return result
+
+    def _messages(self) -> Messages:
+        group = dist.group.WORLD if self.group is None else self.group
+        return Messages(group, _chosen_timeouts.get(group) or private.timeout_of(group))
 
 
 class _Failure:
@@ -138,6 +200,24 @@ class _Failure:
         ours = isinstance(error, OnwardError) and type(error).__module__.startswith("onward.")
         self.kind = type(error) if ours else RuntimeError
         self.message = str(error) if ours else f"Another rank failed: {error!r}"
+
+
+def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    try:
+        return work(), None
+    except Exception as error:
+        return _Failure(error), error
+
+
+def _raise_if_failed(result: Any, own_error: Exception | None) -> None:
+    if own_error is not None:
+        raise own_error
+    if isinstance(result, _Failure):
+        raise result.kind(result.message)
+
+
+def _first(first: Any, _: Any) -> Any:
+    return first
 
 
 def broadcast_from_first(tensors: Iterable[torch.Tensor]) -> None:

@@ -17,6 +17,7 @@ from onward.fit.next_data import NextData
 from onward.fit.run_state import RunState
 from onward.fit.step_trace import NoTrace
 from onward.runfolder.folder import RunFolder
+from onward.state.saved_ranks import note_data_ranks
 from onward.state.sections import buffer_names, capture_modules, untrained_tensors
 
 _SMALL_STATE_BYTES = 2**28
@@ -95,13 +96,13 @@ class FolderCheckpointer(Checkpointer):
 
     def raise_failure(self) -> None:
         self.wait()
-        self._run_state.world.gather_results(self._mirror.raise_any_error)
+        self._run_state.world.on_all(self._mirror.raise_any_error)
 
     def _store_frozen(self, resumed: Checkpoint | None) -> None:
         world = self._run_state.world
         modules = capture_modules(self._run_state.run.state, world.rank)
         try:
-            world.gather_results(lambda: self._frozen.start(modules, resumed, world.size))
+            world.on_all(lambda: self._frozen.start(modules, resumed, world.size))
         except WriteError as error:  # The loop, which notes other failures, hasn't begun.
             self._attempt.write("failed", f"{type(error).__name__}: {error}")
             raise
@@ -139,6 +140,7 @@ class FolderCheckpointer(Checkpointer):
             contents, copied = self._held or self._capture()
             if self._initial is not None and contents.rank == 0:
                 contents.add_plain(INITIAL, self._initial)
+            note_data_ranks(contents)
             self._trace.note_save([setting_of(run), []])
         with self._attempt.timing("data"):
             contents.add_plain("next_data", self._next_data.fingerprint())
@@ -158,7 +160,7 @@ class FolderCheckpointer(Checkpointer):
         contents, conf = self._run_state.capture(), self._run_state.run.conf
         if conf.save_frozen_once:
             self._run_state.world.on_first(self._folder.lock.check)
-            self._run_state.world.gather_results(lambda: self._frozen.store(contents))
+            self._run_state.world.on_all(lambda: self._frozen.store(contents))
         return contents, self._snapshots.take(contents) if conf.save_in_background else bool
 
     def _write(self, contents: Contents, copied: Callable[[], object]) -> None:
@@ -178,7 +180,7 @@ class FolderCheckpointer(Checkpointer):
             with self._mirror.saving(world):
                 path = folder.store.path(contents.step)
                 write_checkpoint(path, contents, world, exempt, shares_disk=shares_disk)
-                (world.on_first if shares_disk else world.gather_results)(finish)
+                (world.on_first if shares_disk else world.on_all)(finish)
 
         if conf.save_in_background:
             self._background.start(write)

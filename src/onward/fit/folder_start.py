@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from onward.callbacks.run import Run
-from onward.checkpoint.manifest import Manifest, verify
 from onward.checkpoint.reader import Checkpoint
+from onward.checkpoint.shared_check import verify_together
 from onward.data.feed import Feed, open_feed
 from onward.distributed import World
 from onward.distributed.shards import local
@@ -46,18 +46,14 @@ def lock_and_find(
         stack.enter_context(folder.locked())
         return own_checkpoints(folder)
 
-    def verify_together(path: Path) -> Manifest:
-        manifest: Manifest = world.gather_results(partial(verify, path, world.rank, world.size))[0]
-        return manifest
-
     listed = world.on_first(lock_and_list)
     if not shares_disk:
         listed = {step: folder.store.folder / path.name for step, path in listed.items()}
-    found = folder.store.newest_sound(verify_together, listed)
+    found = folder.store.newest_sound(partial(verify_together, world=world), listed)
     if found is None:
         return None, {}
-    path, _, damaged = found
-    checkpoint = Checkpoint(path, device)
+    path, manifest, damaged = found
+    checkpoint = Checkpoint(path, device, manifest)
     if "run" not in checkpoint.sections():
         raise CheckpointError(
             f"{path} holds a TrainState alone, not a run. Pass it as fork_from or init_from, "

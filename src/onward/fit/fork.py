@@ -14,9 +14,11 @@ import torch
 
 from onward.callbacks.scheduler import LRSchedulerCallback
 from onward.checkpoint.reader import Checkpoint
+from onward.checkpoint.shared_check import locate_together
 from onward.checkpoint.store import locate
 from onward.data.feed import open_feed
 from onward.distributed import World
+from onward.distributed.mesh import data_world
 from onward.errors import CheckpointError, shown
 from onward.fit.facts import OPTIONAL, changes_between, changes_of_setting, identity_of, setting_of
 from onward.fit.fork_source import run_of
@@ -29,8 +31,9 @@ from onward.runfolder.inheritance import copy_history
 from onward.runfolder.lineage import Fork as Branching
 from onward.runfolder.lineage import read_lineage, write_lineage
 from onward.stand_ins import bring
+from onward.state.saved_ranks import saved_rank
 from onward.state.schedule import keeping_settings
-from onward.state.sections import Restore, saved_rank
+from onward.state.sections import Restore, savers_for
 from onward.torchutil.optimizers import by_name
 from onward.weights import foreign
 
@@ -77,12 +80,16 @@ class Fork:
                 f"{source} has no optimizer and no step to go on with. Give fork_from a run or one "
                 "of its checkpoints, or start from these weights with init_from."
             )
-        found, first_source = self._world.on_first(lambda: (locate(source), source))
+        world = self._world
         if isinstance(self._plan.fork_from, Url):  # Each rank has a copy of its own.
-            found = Path(os.path.normpath(source / os.path.relpath(found, first_source)))
-        self._source = found
+            found, first_source = world.on_first(lambda: (locate(source), source))
+            self._source = Path(os.path.normpath(source / os.path.relpath(found, first_source)))
+        else:
+            self._source = locate_together(world.on_first(lambda: source), world)
         checkpoint = _Adapted(self._source, self._plan.device)
-        checkpoint.hold_open()
+        # A rank that merges the metrics reads what every rank saved.
+        needed = savers_for(self._plan.state, checkpoint, world)
+        checkpoint.hold_open(needed if data_world().rank else None)
         if "run" in checkpoint.sections():
             self.checkpoint, self._parent = checkpoint, run_of(self._source)
             self._adapt(checkpoint)

@@ -24,7 +24,8 @@ class Vote(NamedTuple):
 def agree(fit: Fit) -> Vote:
     interrupts, failed = fit.interrupts, fit.checkpointer.has_failed
     mine = Vote(interrupts.signal, interrupts.out_of_time, interrupts.save_due, failed)
-    return Vote(*map(max, zip(*fit.world.gather(mine), strict=True)))
+    signal_number, *flags = fit.world.maxima(mine)
+    return Vote(signal_number, *map(bool, flags))
 
 
 class ValidationExit:

@@ -87,7 +87,7 @@ class StoreMirror(Mirror):
     @contextmanager
     def saving(self, world: World) -> Iterator[None]:
         with self._saving:
-            world.gather_results(self._working.require_all_files)
+            world.on_all(self._working.require_all_files)
             yield
             self._working.note_files()
             self._offer(world, self._state.step + 1)
@@ -97,7 +97,7 @@ class StoreMirror(Mirror):
             self._offer(world, None)
         self._be_patient(_LAST_PATIENCE_SECONDS)
         self._await_uploads()
-        world.gather_results(self.raise_any_error)
+        world.on_all(self.raise_any_error)
         self._finished = True
 
     def close(self, *, wait: bool = True) -> None:
@@ -135,7 +135,7 @@ class StoreMirror(Mirror):
 
     def _offer(self, world: World, step: int | None) -> None:
         taken: list[Snapshot] = []
-        world.gather_results(lambda: taken.append(self._working.snapshot(step)))
+        world.on_all(lambda: taken.append(self._working.snapshot(step)))
         with self._changed:
             self._offered += 1
             passed_over, self._waiting = self._waiting, _Offer(self._offered, taken[0])
@@ -184,11 +184,11 @@ class StoreMirror(Mirror):
 
         with self._noting_errors():
             # A rank may have looked just before the next save was offered.
-            while len(numbers := {*world.gather(offer.number)}) > 1:
-                if offer.number < max(numbers) and (newer := self._next_offer(None)):
+            while (newest := _newest_unless_alike(offer.number, world)) is not None:
+                if offer.number < newest and (newer := self._next_offer(None)):
                     offer.snapshot.discard()
                     offer = newer
-            self._others = world.gather_results(upload)[1:]
+            self._others = world.gather_on_first(upload)[1:]
             world.on_first(lambda: self._working.commits.commit(own[0], self._others))
         offer.snapshot.discard()
         with self._changed:
@@ -226,3 +226,8 @@ class StoreMirror(Mirror):
                 "keeps trying. Until then, new checkpoints are only on this machine."
             )
         return min(seconds, now - self._patient_since) > self._patience
+
+
+def _newest_unless_alike(number: int, world: World) -> int | None:
+    highest, minus_lowest = world.maxima([number, -number])
+    return None if highest == -minus_lowest else highest

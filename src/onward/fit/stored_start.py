@@ -17,7 +17,7 @@ def open_stored_run(url: Url, world: World, stack: ExitStack) -> tuple[Mirror, P
     working = WorkingFolder(url, world.rank, stack)
     mirror = stack.enter_context(closing_mirror(StoreMirror(working)))
     head = world.on_first(working.take_lease)
-    world.gather_results(lambda: working.fill(head))
+    world.on_all(lambda: working.fill(head))
     # Format 1 took a URL for a path.
     if world.rank == 0 and not working.folder.exists() and RunFolder(Path(str(url))).exists():
         warn(

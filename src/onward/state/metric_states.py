@@ -1,28 +1,31 @@
 """What becomes of the ranks' metrics when a run resumes on another number of ranks.
 
 Every rank has by then been given rank 0's state, which would count that many times and lose the
-others'. So rank 0 takes in what all had, and the others start empty.
+others'. So rank 0 takes in what all had, and the others start empty. With a
+`data_mesh`, each slice of it counts by itself, so each has such a first rank.
 """
 
 from typing import Any
 
 from onward.checkpoint.reader import Checkpoint
-from onward.distributed import World
+from onward.distributed.mesh import data_world
 from onward.errors import warn_of_change
 from onward.metrics.base import Metric, merge_states
 from onward.state.inventory import Inventory
+from onward.state.saved_ranks import saved_data_ranks
 
 
-def merge_metric_states(inventory: Inventory, checkpoint: Checkpoint, world: World) -> None:
+def merge_metric_states(inventory: Inventory, checkpoint: Checkpoint) -> None:
     metrics = {name: owner for name, owner in inventory.owners.items() if _is_metric(owner)}
     sections = checkpoint.sections()
-    if not metrics or "found" not in sections:
+    before, peers = saved_data_ranks(checkpoint), data_world()
+    if not metrics or "found" not in sections or len(before) == peers.size:
         return
-    if world.rank != 0:
+    if peers.rank != 0:
         for metric in metrics.values():
             metric.reset()
         return
-    for rank in range(1, checkpoint.manifest.ranks):
+    for rank in before[1:]:
         found = checkpoint.read("found", rank=rank)
         for name, metric in metrics.items():
             theirs = {key: entry["value"] for key, entry in found.get(name, {}).items()}

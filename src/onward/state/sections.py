@@ -16,6 +16,7 @@ from onward.state.found import FoundState, Saved
 from onward.state.inventory import Inventory, State, joined, replicated_modules, section
 from onward.state.metric_states import merge_metric_states
 from onward.state.portable import Portable
+from onward.state.saved_ranks import saved_rank as saved_rank
 from onward.state.scoring import eval_weights
 from onward.state.structure import prune_as_saved
 from onward.torchutil.modules import bare_name, bare_state, load_bare_state
@@ -143,9 +144,11 @@ def buffer_names(state: State) -> frozenset[str]:
     return frozenset(bare_name(state.model, name) for name, _ in named)
 
 
-def saved_rank(checkpoint: Checkpoint, world: World) -> int:
-    """Whose own sections this rank takes: its own, or rank 0's if the number of ranks changed."""
-    return world.rank if checkpoint.manifest.ranks == world.size else 0
+def savers_for(state: State, checkpoint: Checkpoint, world: World) -> set[int]:
+    """The ranks whose files this one reads. An optimizer's shards lie with their parameters'."""
+    modules = _modules(state).items()
+    of_shards = (checkpoint.savers_of(name, bare_state(module)) for name, module in modules)
+    return {0, saved_rank(checkpoint, world)}.union(*of_shards)
 
 
 class Restore:
@@ -157,7 +160,7 @@ class Restore:
     def __init__(
         self, checkpoint: Checkpoint, world: World, take_inventory: Callable[[], Inventory]
     ) -> None:
-        self._checkpoint, self._world, self._take_inventory = checkpoint, world, take_inventory
+        self._checkpoint, self._take_inventory = checkpoint, take_inventory
         self._rank, self._sections = saved_rank(checkpoint, world), checkpoint.sections()
 
     def _trained(self) -> dict[str, Any]:
@@ -227,8 +230,7 @@ class Restore:
                 part.load_state_dict(checkpoint.read(name, like=part.state_dict(), borrow=True))
             elif not isinstance(part, nn.Module):
                 part.load_state_dict(checkpoint.read(name, rank=self._rank, like=part.state_dict()))
-        if checkpoint.manifest.ranks != self._world.size:
-            merge_metric_states(inventory, checkpoint, self._world)
+        merge_metric_states(inventory, checkpoint)
         found.keep_saving(inventory, saved)
 
     def _warn_of_unmatched(self, parts: Mapping[str, Any]) -> None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from onward.checkpoint import store
 from onward.checkpoint.manifest import MANIFEST, is_data_file, state_file
 from onward.checkpoint.reader import Checkpoint
+from onward.checkpoint.shared_check import locate_together
 from onward.checkpoint.writer import write_checkpoint
 from onward.checks import whole_number
 from onward.distributed import World
@@ -23,6 +23,7 @@ from onward.state.average import WeightAverage
 from onward.state.found import FoundState
 from onward.state.inventory import Inventory
 from onward.state.record import Record
+from onward.state.saved_ranks import note_data_ranks
 from onward.torchutil.optimizers import lined_up
 
 
@@ -80,6 +81,8 @@ class TrainState:
             world = World.on_host() if sharded else World(alone=True)
             self.record.adopt_buffers()
             contents = sections.capture(Inventory(self), self._found, world.rank)
+            if sharded:
+                note_data_ranks(contents)
             write_checkpoint(path, contents, world, sections.nonfinite_buffers(self, contents))
 
     def restore_checkpoint(self, path: str | os.PathLike[str]) -> None:
@@ -88,12 +91,15 @@ class TrainState:
         If `path` doesn't exist, this warns and changes nothing. Call it on every rank.
         """
         path = as_path(path, "restore_checkpoint")
-        World.on_host().any(False)  # Rank 0 may still be writing it.
-        if not surviving(path).exists():
+        world = World.on_host()
+        world.any(False)  # Rank 0 may still be writing it.
+        if world.any(absent := not surviving(path).exists()):
+            world = World(alone=True)  # Each rank may have been given a path of its own.
+        if absent:
             warn(f"There is no checkpoint at {path}, so nothing was restored.")
             return
         device = next((p.device for p in self.model.parameters()), torch.device("cpu"))
-        checkpoint = Checkpoint(store.locate(path), device)
+        checkpoint = Checkpoint(locate_together(path, world), device)
         restore = sections.Restore(checkpoint, World(), partial(Inventory, self))
         restore.prune(self)
         restore.order_optimizers()

@@ -171,7 +171,7 @@ class WorkingFolder:
     def upload(self, snapshot: Snapshot) -> Uploaded:
         files = snapshot.files()
         if self._rank:
-            files = {name: file for name, file in files.items() if not _comes_from_rank_0(name)}
+            files = {name: file for name, file in files.items() if not _is_rank_0s(name, file)}
         uploaded = self._uploads.upload(files)
         snapshot.require_whole()
         return uploaded
@@ -190,6 +190,9 @@ class WorkingFolder:
         remove(self.folder.store.frozen)
 
 
-def _comes_from_rank_0(name: str) -> bool:
-    """Although other ranks have a file of that name."""
-    return name.startswith("stacks/") or (is_saved_state(name) and name.endswith(MANIFEST))
+def _is_rank_0s(name: str, file: File) -> bool:
+    """Whether rank 0 lists it, although other ranks have a file of that name. If each listed its
+    stand-ins, rank 0 would hear of every file from every rank."""
+    if not is_saved_state(name):
+        return name.startswith("stacks/")
+    return name.endswith(MANIFEST) or (file.path.exists() and note_in(file.path) is not None)

@@ -5,6 +5,7 @@ from pathlib import Path
 from torch import nn
 
 from onward.checkpoint.stats import TrainingStats
+from onward.distributed import World
 from onward.errors import some, warn
 from onward.location import Given
 from onward.state.record import Record
@@ -21,10 +22,16 @@ def load_weights(model: nn.Module, source: Given, which: Which = "newest") -> Tr
     `torch.save` file, or what Lightning, transformers or peft saved. Return their training record.
     """
     with local_copy(source, WEIGHTS) as path:
-        return _load(model, path, which)
+        return _load(model, path, which, None)
 
 
-def _load(model: nn.Module, path: Path, which: Which) -> TrainingStats:
+def load_weights_together(model: nn.Module, source: Given) -> TrainingStats:
+    """The same, called by every rank. Each then checks only its share of a checkpoint's files."""
+    with local_copy(source, WEIGHTS) as path:
+        return _load(model, path, "newest", World.on_host())
+
+
+def _load(model: nn.Module, path: Path, which: Which, world: World | None) -> TrainingStats:
     if which == "newest" and is_foreign(path):
         foreign = read_foreign(path)
         match = match_names(foreign, model)
@@ -32,7 +39,7 @@ def _load(model: nn.Module, path: Path, which: Which) -> TrainingStats:
         if match.doubtful:
             warn(f"{foreign.path} also has {some(match.doubtful)}, which the model lacks.")
     else:
-        weights, stats = read_weights(path, which, current := bare_state(model))
+        weights, stats = read_weights(path, which, current := bare_state(model), world)
         fitted = fit_weights(model, completed(path, weights, current), path)
     load_bare_state(model, fitted)
     Record(model).set(stats)

@@ -1,14 +1,17 @@
 """Reading weights from a run, a checkpoint, a file, or what another library saved."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from onward.checkpoint.contents import MODEL
 from onward.checkpoint.manifest import MANIFEST
 from onward.checkpoint.reader import Checkpoint
+from onward.checkpoint.shared_check import locate_together
 from onward.checkpoint.stats import TrainingStats
 from onward.checkpoint.store import locate
+from onward.distributed import World
 from onward.errors import CheckpointError, InputError, some, warn
 from onward.storage.copies import Needs
 from onward.torchutil.private import CHECKPOINTED_PART
@@ -22,7 +25,11 @@ Which = Literal["newest", "best", "average"]
 WEIGHTS = Needs(weights_only=True, foreign=True)
 
 
-def read_weights(path: Path, which: Which, like: Any) -> tuple[dict[str, Any], TrainingStats]:
+def read_weights(
+    path: Path, which: Which, like: Any, world: World | None = None
+) -> tuple[dict[str, Any], TrainingStats]:
+    """The ranks of a `world` all call this, and share the check of a checkpoint."""
+    find = locate if world is None else partial(locate_together, world=world)
     if which not in ("newest", "best", "average"):
         raise InputError(f'which must be "newest", "best" or "average", not {which!r}.')
     if is_foreign(path):
@@ -36,7 +43,7 @@ def read_weights(path: Path, which: Which, like: Any) -> tuple[dict[str, Any], T
             raise not_plain(foreign.path)
         return foreign.weights, foreign.stats
     if not path.is_file():
-        checkpoint = Checkpoint(locate(path, best=which == "best"))
+        checkpoint = Checkpoint(find(path, best=which == "best"))
         weights, saved = checkpoint.read(MODEL, like=like, borrow=True), checkpoint.sections()
         if which == "average" and "average" not in saved:
             raise CheckpointError(
@@ -54,7 +61,7 @@ def read_weights(path: Path, which: Which, like: Any) -> tuple[dict[str, Any], T
     if which != "newest":
         raise InputError(f"{path} is one set of weights. For the {which}, give the run folder.")
     if (path.parent / MANIFEST).exists():
-        locate(path.parent)  # It has a checksum, so check it.
+        find(path.parent)  # It has a checksum, so check it.
     return read_file(path)
 
 

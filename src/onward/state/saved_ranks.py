@@ -1,0 +1,36 @@
+"""Whose own state a rank takes from a checkpoint, when the ranks may be others than saved it."""
+
+import torch.distributed as dist
+
+from onward.checkpoint.contents import DATA_RANKS, Contents
+from onward.checkpoint.reader import Checkpoint
+from onward.distributed import World
+from onward.distributed.mesh import data_world
+
+
+def data_ranks() -> list[int]:
+    """The ranks that divide the data with this one. Together they count each example once."""
+    peers = data_world()
+    return [0] if peers.group is None else dist.get_process_group_ranks(peers.group)
+
+
+def note_data_ranks(contents: Contents) -> None:
+    if len(peers := data_ranks()) < World().size and contents.rank == 0:
+        contents.add_plain(DATA_RANKS, peers)
+
+
+def saved_data_ranks(checkpoint: Checkpoint) -> list[int]:
+    """The `data_ranks` of the checkpoint's rank 0."""
+    everyone = [*range(checkpoint.manifest.ranks)]
+    saved = checkpoint.read(DATA_RANKS) if DATA_RANKS in checkpoint.sections() else everyone
+    return saved if len(saved) < len(everyone) else everyone
+
+
+def saved_rank(checkpoint: Checkpoint, world: World) -> int:
+    """Whose own sections this rank takes: those of the rank that had its share of the data, or
+    rank 0's if the data is now divided otherwise."""
+    before, now = saved_data_ranks(checkpoint), data_ranks()
+    # A mesh's slices differ only in where they begin.
+    if checkpoint.manifest.ranks == world.size and [rank - now[0] for rank in now] == before:
+        return world.rank
+    return before[data_world().rank] if len(before) == len(now) else 0
