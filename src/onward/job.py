@@ -20,5 +20,7 @@ class Job:
     _: KW_ONLY
     validation: Any = None
     callbacks: Sequence[Callback] = ()
+    data_mesh: Any = None
+    """For a tensor-parallel model, the DeviceMesh over which the data is divided."""
     generate: Generate | None = None
     """For `onward generate`: takes a batch of Requests and yields Chunks. See onward.generation."""

@@ -101,9 +101,10 @@ def net():
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4))
 
 
-def trainer_of(model):
+def trainer_of(model, data_mesh=None):
     x = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))
     settings = {"lr": 0.1, "batch_size": 2, "grad_agg_freq": 4, "max_steps": 3}
+    settings |= {"options": {"data_mesh": data_mesh}}
     return toy.dial(x, lambda m, b: (m(b) - b).square().mean(), model=model, **settings)
 
 
@@ -116,7 +117,7 @@ def in_both(*shape):
     return fully_shard(in_parallel(net(), mesh["model"]), mesh=mesh["data"])
 
 
-def test_other_ways_to_divide_a_model_are_refused_and_fsdp2s_own_are_right():
+def test_a_layout_that_doesnt_fit_the_data_is_refused_and_the_others_are_right():
     def ignored_by_fsdp():
         model = nn.Sequential(in_parallel(net(), line()), nn.Linear(4, 4))
         return fully_shard(model, ignored_params={*model[0].parameters()})
@@ -133,7 +134,7 @@ def test_other_ways_to_divide_a_model_are_refused_and_fsdp2s_own_are_right():
         cpu = setup(TrainingConf(device="cpu"))
         square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicas", "shards"))
         for model, message in [
-            (in_parallel(net(), line()), "0.weight is distributed by something other"),
+            (in_parallel(net(), line()), r'0.weight is distributed.*data_mesh=mesh\["dp"\]'),
             (distribute_module(net(), line()), "something other"),
             (in_both(2, 2), "something other"),
             (in_both(1, 4), "something other"),
@@ -145,11 +146,40 @@ def test_other_ways_to_divide_a_model_are_refused_and_fsdp2s_own_are_right():
         ]:
             with pytest.raises(InputError, match=message):
                 trainer_of(model)
-        right = [fully_shard(net(), mesh=square), in_both(4, 1)]
-        for model in right:
-            trainer_of(model).fit()
-        return [[weight.full_tensor().detach() for weight in m.parameters()] for m in right]
+        rows, columns = square["replicas"], square["shards"]
+        for model, data_mesh, message in [
+            (
+                in_parallel(net(), columns),
+                columns,
+                r"same examples, but data_mesh divides.*\[0, 1\]",
+            ),
+            (in_parallel(net(), columns), square, "must see the same examples"),
+            (in_parallel(net(), columns), rows.get_group(), "DeviceMesh, not a ProcessGroup"),
+            (in_parallel(net(), columns), rows if rank < 3 else None, "none was given on rank 3"),
+            (in_parallel(net(), columns), rows if rank else columns, "slices of one mesh"),
+            (fully_shard(net(), mesh=square), columns, r"over the ranks \[0, 1, 2, 3\], but"),
+            (fully_shard(net(), mesh=rows), columns, "Give both the same mesh"),
+            (net(), rows, "no parameter is distributed"),
+        ]:
+            with pytest.raises(InputError, match=message):
+                trainer_of(model, data_mesh)
+
+        names = ("replicas", "shards", "model")
+        cube = init_device_mesh("cpu", (2, 1, 2), mesh_dim_names=names)
+        alone = init_device_mesh("cpu", (1, 4), mesh_dim_names=("data", "model"))
+        hybrid = cube["replicas", "shards"]
+        right = [
+            (fully_shard(net(), mesh=square), None),
+            (fully_shard(net(), mesh=square), square),
+            (in_both(4, 1), None),
+            (in_parallel(net(), alone["model"]), alone["data"]),
+            (in_parallel(net(), rows), columns),
+            (fully_shard(in_parallel(net(), cube["model"]), mesh=hybrid), hybrid),
+        ]
+        for model, data_mesh in right:
+            trainer_of(model, data_mesh).fit()
+        return [[weight.full_tensor().detach() for weight in m.parameters()] for m, _ in right]
 
     found = ranks.results(4, main)
     trainer_of(single := copy.deepcopy(net())).fit()
-    torch.testing.assert_close(found, [[[*single.parameters()]] * 2] * 4)
+    torch.testing.assert_close(found, [[[*single.parameters()]] * 6] * 4)

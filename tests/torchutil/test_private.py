@@ -23,10 +23,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.elastic.multiprocessing.api import PContext
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.launcher.api import LaunchConfig
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from onward import TrainingConf, setup
-from onward.torchutil import modules, private
+from onward.torchutil import modules, private, private_meshes
 from onward.weights import load_weights
 
 
@@ -59,7 +59,8 @@ def both_ways(public, owner, name, use):
 def test_no_other_module_names_a_private_part_of_torch():
     pattern = re.compile(r"\b(torch|dist|nn)(\.\w+)*\._[A-Za-z]")
     sources = (support.ROOT / "src").rglob("*.py")
-    assert [path.name for path in sources if pattern.search(path.read_text())] == ["private.py"]
+    naming = {path.name for path in sources if pattern.search(path.read_text())}
+    assert naming == {"private.py", "private_meshes.py"}
 
 
 @pytest.mark.parametrize(
@@ -188,7 +189,7 @@ def test_a_module_that_is_compiled_in_place_is_known():
     assert private.is_compiled_in_place(compiled) and not private.is_compiled_in_place(plain)
 
 
-def test_broadcasts_and_the_corners_of_shards(public):
+def test_broadcasts(public):
     def main(rank):
         def received(module):
             tensors = [torch.rand(2, 3).T + rank, torch.tensor(rank == 0), torch.ones(0)]
@@ -197,10 +198,6 @@ def test_broadcasts_and_the_corners_of_shards(public):
             return tensors
 
         setup(TrainingConf(device="cpu"))
-        mesh = init_device_mesh("cpu", (2, 2))
-        for placements in ([Shard(0), Shard(0)], [Replicate(), Shard(1)], [Shard(1), Shard(0)]):
-            sharded = distribute_tensor(torch.ones(7, 5), mesh, placements)
-            assert private.shard_corner(sharded) == public.shard_corner(sharded)
         return both_ways(public, dist, "broadcast", received)
 
     assert ranks.results(4, main) == [[0, 3]] * 4
@@ -242,9 +239,14 @@ def test_noticing_collectives_and_the_parameters_of_fsdp(public):
             lambda: dist.all_gather_object([None, None], rank),
             lambda: dist.recv(x, 0) if rank else dist.send(x, 1),
         ]
-        model = fully_shard(nn.Linear(2, 2))
-        for module in (private, public):
-            assert [*map(id, module.fsdp_parameters(model))] == [*map(id, model.parameters())]
+        mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        fully_shard(
+            parallelize_module(model, mesh["tp"], {"0": ColwiseParallel()}), mesh=mesh["dp"]
+        )
+        for find in (private_meshes.fsdp_shards, private_meshes._public_fsdp_shards):
+            found = [(id(shard.parameter), shard.mesh) for shard in find(model)]
+            assert found == [(id(weight), mesh["dp"]) for weight in model.parameters()]
         with spy(dist.ProcessGroup, "_get_sequence_number_for_group") as counted:
             assert notices(public, works[1]) and not counted.called
         return [[notices(module, work) for work in works] for module in (private, public)]

@@ -14,6 +14,7 @@ from onward.audit import streams
 from onward.audit.probe import Enough, Probe
 from onward.audit.trace import Plan, Trace, is_script
 from onward.conf import as_training_conf
+from onward.distributed.mesh import explaining_absent_ranks
 from onward.errors import DivergenceWarning, OnwardError, OnwardWarning
 from onward.runfolder.folder import RunFolder
 from onward.trainer import Result, Trainer
@@ -33,7 +34,11 @@ def _run_script(plan: Plan) -> None:
     path = Path(plan.target).resolve()
     sys.argv = [plan.target, *plan.arguments]
     sys.path.insert(0, str(path.parent))
-    runpy.run_path(str(path), run_name="__main__")
+    with explaining_absent_ranks(
+        "A check runs in one process only. Let the script build the whole model when "
+        "torch.distributed.is_initialized() is false, and check that."
+    ):
+        runpy.run_path(str(path), run_name="__main__")
 
 
 def _run_job(plan: Plan) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from onward.callbacks.arrays import Array, as_array, as_numbers
+from onward.distributed.mesh import slices
 from onward.distributed.shards import is_sharded, local
 from onward.errors import InputError
 from onward.runfolder.histogram import Histogram
@@ -76,6 +77,8 @@ def count_shard(name: str, tensor: Any, what: str) -> ShardBins:
         )
     places = zip(tensor.placements, tensor.device_mesh.get_coordinate() or (), strict=False)
     is_a_copy = any(placement.is_replicate() and place for placement, place in places)
+    # With a data_mesh, each slice of the ranks may hold all of the tensor, on a mesh of its own.
+    is_a_copy |= slices() is not None and 0 not in tensor.device_mesh.mesh
     bins = Bins() if is_a_copy else count_values(local(tensor), what)
     return ShardBins(name, bins, tensor.numel())
 

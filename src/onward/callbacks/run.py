@@ -11,7 +11,7 @@ from onward.callbacks.images import encode_image
 from onward.callbacks.inbox import Inbox
 from onward.conf import Cadence, TrainingConf
 from onward.distributed import World, is_sharded
-from onward.errors import InputError
+from onward.errors import InputError, warn
 from onward.files import replace_file
 from onward.metrics.scalars import Scalar, as_scalar
 from onward.runfolder.folder import RunFolder
@@ -111,6 +111,11 @@ class Run:
         for key, number in given.items():
             if not isinstance(key, str) or key == "step":
                 raise InputError(f'A logged key is any string but "step", not {key!r}.')
+            if is_sharded(number) and any(kind.is_partial() for kind in number.placements):
+                warn(
+                    f"The logged value {key!r} covers only this rank's part of a sharded tensor. "
+                    "For the whole, call .full_tensor() on every rank, and log that."
+                )
             self._inbox.logged[key] = as_scalar(number, f"The logged value {key!r}")
 
     def log_image(self, name: str, image: Any) -> None:

@@ -16,8 +16,8 @@ def abandon_gathers() -> None:
 
 
 def interruptible_gather(world: World) -> Callable[[Any], list[Any]]:
-    """Like `world.gather`. It has a channel of its own, so one that was given up is in no other
-    exchange's way."""
+    """Like `world.gather`, for all ranks or for one alone. It has a channel of its own, so one that
+    was given up is in no other exchange's way."""
     if world.size == 1:
         return world.gather
     channel = World.on_host(_CHANNEL)

@@ -12,9 +12,10 @@ import torch
 
 from onward.conf import TrainingConf, as_training_conf
 from onward.distributed import invariance, srun
+from onward.distributed.meta import materialise
 from onward.distributed.rendezvous import join
 from onward.distributed.shards import is_sharded
-from onward.distributed.world import is_joined
+from onward.distributed.world import is_joined, timeout_for_new_groups
 from onward.errors import InputError
 
 _LONGEST_MINUTES = 20 * 24 * 60  # Sockets count their milliseconds in 32 bits.
@@ -47,11 +48,14 @@ def place(
     modules: Sequence[torch.nn.Module], optimizers: Iterable[Any], conf: TrainingConf
 ) -> torch.device:
     """The device to train on. If the model, which comes first, is still on the CPU, all the
-    modules are moved there. Otherwise they are where the user wants them."""
+    modules are moved there. Otherwise they are where the user wants them. What is on the meta
+    device gets its memory and its first values."""
     used_on = map(_where_it_is_used, modules[0].parameters())
     elsewhere = [device for device in used_on if device.type != "cpu"]
     name = str(elsewhere[0]) if elsewhere and conf.device == "auto" else conf.device
-    device = _prepare(name, conf)
+    device, optimizers = _prepare(name, conf), [*optimizers]
+    _limit_waits_in_meshes(modules, conf)
+    materialise(modules, optimizers, device, conf.seed)
     if not elsewhere or device.type == "cpu":
         for module in modules:
             module.to(device)
@@ -63,8 +67,19 @@ def place(
 
 def _where_it_is_used(weight: Any) -> torch.device:
     """With CPUOffloadPolicy, FSDP2 keeps a shard on the CPU, and refuses one that was moved."""
-    is_offloadable = is_sharded(weight) and weight.is_cpu
-    return torch.device(weight.device_mesh.device_type if is_offloadable else weight.device)
+    if is_sharded(weight) and (weight.is_cpu or weight.is_meta):
+        return torch.device(weight.device_mesh.device_type)
+    return torch.device("cpu" if weight.is_meta else weight.device)
+
+
+def _limit_waits_in_meshes(modules: Sequence[torch.nn.Module], conf: TrainingConf) -> None:
+    """torch makes a mesh's groups with its own timeout, whatever the default group's is."""
+    if conf.collective_timeout_minutes is None or not is_joined():
+        return
+    weights: list[Any] = [weight for module in modules for weight in module.parameters()]
+    for mesh in {weight.device_mesh for weight in weights if is_sharded(weight)}:
+        for group in mesh.get_all_groups() if mesh.get_coordinate() is not None else ():
+            group.set_timeout(timeout_for_new_groups())
 
 
 def _prepare(name: str, conf: TrainingConf) -> torch.device:

@@ -16,3 +16,11 @@ def local(tensor: Any) -> torch.Tensor:
     """The part of `tensor` that this rank holds, sharing its memory."""
     part: torch.Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
     return part
+
+
+def like(sharded: Any, part: torch.Tensor) -> torch.Tensor:
+    """A DTensor that is laid out as `sharded` is, and has `part` on this rank."""
+    made: torch.Tensor = type(sharded).from_local(
+        part, sharded.device_mesh, sharded.placements, shape=sharded.shape, stride=sharded.stride()
+    )
+    return made

@@ -8,6 +8,7 @@ from onward.callbacks.run import Run
 from onward.checkpoint.reader import Checkpoint
 from onward.conf import TrainingConf
 from onward.data.spec import Data
+from onward.distributed.meta import was_only_reset
 from onward.errors import some, warn, warn_of_change
 from onward.fit.console import Console
 from onward.fit.run_log import RunLog
@@ -49,6 +50,15 @@ def announce_start(
         say(f"Resuming at step {run.step} from {resumed}.")
     elif run.run_dir is not None:
         say(f"Starting a new run in {run.run_dir}.")
+
+
+def announce_initialisation(console: Console, run: Run) -> None:
+    """For a new run that loads no weights."""
+    if run.step == 0 and was_only_reset(run.state.model):
+        console.say(
+            "The model was on the meta device, so its weights come from reset_parameters(). If its "
+            "constructor initialises them in another way, move that to a method init_weights()."
+        )
 
 
 def _step_sizes(conf: TrainingConf, data: Data) -> str:

@@ -16,12 +16,15 @@ from onward.data.batching import Batching, Microbatch
 from onward.data.feed import Feed, open_feed, steps_on
 from onward.data.spec import Data
 from onward.distributed import idle, invariance
+from onward.distributed.meta import require_values
 from onward.errors import InputError
 from onward.metrics.batch_means import BatchMeans, OrderedMeans
+from onward.state.inventory import replicated_modules
 from onward.state.progress import Progress
 from onward.state.scoring import scoring
 from onward.state.train_state import TrainState
 from onward.step.loss import Loss, Measured, Output
+from onward.step.tensor_parallel import TensorParallelLoss, whole
 from onward.torchutil import rng
 from onward.torchutil.tree import detach, to_device
 
@@ -83,6 +86,7 @@ class Evaluator:
         """This rank's batches, each with its offset in the dataset and the generators seeded for
         it. Ranks take whole batches in turn, so the results don't depend on their number."""
         state, base = self._state, self._batching
+        require_values(replicated_modules(state).values())
         size = data.batch_size or base.batch_size
         batching = replace(
             base, batch_size=size, batches=base.world.size, schedule={}, training=False
@@ -157,7 +161,7 @@ class Evaluator:
                 )
             return
         pairs = zip(self._losses, results, strict=True)
-        named = {loss.name: detach(result.outputs) for loss, result in pairs}
+        named = {loss.name: _plain(loss, result.outputs) for loss, result in pairs}
         batch, outputs = microbatch.batch, named.get("", named)
         weight = results[0].measured.weight_for_arithmetic()
         with self._progress.showing_batch(turn.size, weight), turn.watched():
@@ -184,10 +188,15 @@ class Evaluator:
             for turn in rounds:
                 result = turn.run(compute)
                 if turn.microbatch is not None and turn.size:
-                    on_host = to_device(detach(result), torch.device("cpu"))
+                    on_host = to_device(_plain(self._losses[0], result), torch.device("cpu"))
                     mine.append((turn.microbatch.offset, on_host))
         everyone = [pair for pairs in self._batching.world.gather(mine) for pair in pairs]
         return [result for _, result in sorted(everyone, key=lambda pair: pair[0])]
+
+
+def _plain(loss: Loss, outputs: Any) -> Any:
+    outputs = detach(outputs)
+    return whole(outputs) if isinstance(loss.function, TensorParallelLoss) else outputs
 
 
 def _key_in_set(name: str, key: str) -> str:

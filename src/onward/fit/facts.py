@@ -8,10 +8,16 @@ from typing import Any
 import torch
 
 from onward.callbacks.run import Run
+from onward.checkpoint.manifest import MODEL_FILE
+from onward.checkpoint.reader import Checkpoint
 from onward.data.batching import Batching
 from onward.data.differences import DESCRIBED_BY_PART
 from onward.data.feed import Feed
+from onward.distributed import is_sharded
+from onward.distributed.mesh import data_ranks, slices
 from onward.errors import some, warn
+from onward.state.inventory import replicated_modules
+from onward.torchutil.tree import digest
 
 _WORDING = {
     "seed": "the seed",
@@ -22,6 +28,8 @@ _WORDING = {
     "epoch_length": "the number of examples in an epoch",
     "order": "the order",
     "ranks": "the number of ranks",
+    "data_ranks": "the size of data_mesh",
+    "layout": "the model's layout",
     "threads": "the number of threads",
     "device": "the device",
     "hardware": "the processor",
@@ -48,7 +56,9 @@ def identity_of(batching: Batching, feed: Feed) -> dict[str, Any]:
 def setting_of(run: Run) -> dict[str, Any]:
     """What may change at a resume, but decides the last bits."""
     conf = run.conf
-    return {
+    # Other runs have no such keys, since their traces hold a hash of all this.
+    only_some_have = {"data_ranks": slices() and len(data_ranks()), "layout": _layout(run)}
+    return {key: value for key, value in only_some_have.items() if value} | {
         "ranks": "any" if conf.rank_invariant else run.world_size,
         "threads": torch.get_num_threads(),
         "device": run.device.type,
@@ -59,6 +69,24 @@ def setting_of(run: Run) -> dict[str, Any]:
         "grad_clip_max_norm": conf.grad_clip_max_norm,
         "skip_steps": sorted({*conf.skip_steps}),
     }
+
+
+def _layout(run: Run) -> str | None:
+    """The shapes of the DTensors' meshes, and a hash of how each is cut."""
+    if run.conf.rank_invariant:
+        return None
+    modules = replicated_modules(run.state).values()
+    sharded: list[Any] = [p for module in modules for p in module.parameters() if is_sharded(p)]
+    meshes = sorted({"x".join(map(str, p.device_mesh.shape)) for p in sharded})
+    cuts = [[getattr(kind, "dim", -1) for kind in p.placements] for p in sharded]
+    return f"mesh {'+'.join(meshes)} ({digest(cuts)[:6]})" if sharded else None
+
+
+def saved_setting(checkpoint: Checkpoint, now: Mapping[str, Any]) -> dict[str, Any]:
+    """An older run didn't note its layout. If it had shards, they pass for the present ones."""
+    had_shards = MODEL_FILE not in checkpoint.manifest.files
+    assumed = {"layout": now["layout"]} if had_shards and "layout" in now else {}
+    return assumed | dict(checkpoint.read("run")["setting"])
 
 
 def changes_of_setting(saved: Mapping[str, Any], now: Mapping[str, Any], step: int) -> list[str]:
@@ -101,7 +129,8 @@ def changes_between(saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[st
 def _describe(key: str, saved: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     if key in DESCRIBED_BY_PART:
         return DESCRIBED_BY_PART[key](saved.get(key, {}), now.get(key, {}))
-    absent = "not set" if key in OPTIONAL else "unknown"
+    absent = "not set" if key in (*OPTIONAL, "data_ranks") else "unknown"
+    absent = "whole" if key == "layout" else absent
     before, after = (
         _VALUE_WORDING.get(str(v), v) for v in (saved.get(key, absent), now.get(key, absent))
     )

@@ -12,12 +12,15 @@ from onward.callbacks.run import Run
 from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.stats import RECORD_KEYS
 from onward.data.feed import Feed
-from onward.distributed.mesh import data_world
-from onward.distributed.world import World, broadcast_from_first
+from onward.distributed.copies import start_alike
+from onward.distributed.mesh import data_world, slices
+from onward.distributed.meta import require_values
+from onward.distributed.world import World
 from onward.fit.plan import Plan
 from onward.fit.run_log import RunLog
 from onward.fit.run_state import RunState
 from onward.fit.windows import Windows
+from onward.metrics.foreign import sync_over_data_ranks
 from onward.state.found import FoundState
 from onward.state.inventory import replicated_modules
 from onward.state.progress import Progress
@@ -28,6 +31,7 @@ from onward.state.structure import Structure
 from onward.step.loss import Loss
 from onward.step.objective import Objective, StepJob, build_objective
 from onward.step.stepper import Stepper
+from onward.step.tensor_parallel import allow_plain_beside_parts
 from onward.torchutil.modules import Buffers
 from onward.torchutil.optimizers import by_name, parameters_of, turns_of
 from onward.weights import load_weights
@@ -60,6 +64,10 @@ def bring_to_first_step(
     for optimizer in with_eval_mode(state):
         optimizer.train()
 
+    allow_plain_beside_parts(by_name(state.optimizer).values())
+    if slices() is not None:
+        _count_examples_once(plan)
+
     # What the script built, to tell its changes from those of the callbacks and of training.
     built = {name: hyperparameters_of(item) for name, item in by_name(state.optimizer).items()}
     found = FoundState(plan.inventory())
@@ -79,7 +87,15 @@ def bring_to_first_step(
         run_state.restore(checkpoint, saved, feed)
     elif state.average is not None:
         state.average.start(again=state.step == 0)
+    require_values(replicated_modules(state).values())
     return run_state
+
+
+def _count_examples_once(plan: Plan) -> None:
+    """For the torchmetrics metrics that the model, the loss or a callback holds."""
+    held = (item for each in plan.callbacks for item in getattr(each, "__dict__", {}).values())
+    for owner in (*plan.inventory().owners.values(), *held):
+        sync_over_data_ranks(owner)
 
 
 def _initialise_weights(plan: Plan, world: World) -> None:
@@ -88,9 +104,10 @@ def _initialise_weights(plan: Plan, world: World) -> None:
         state.record.set(load_weights(state.model, plan.init_from))
     if world.size > 1:
         held = [p for item in by_name(state.optimizer).values() for p in parameters_of(item)]
-        modules = nn.ModuleList(replicated_modules(state).values())
-        parameters = {id(p): p for p in (*modules.parameters(), *held)}
-        broadcast_from_first([*parameters.values(), *modules.buffers()])
+        modules, names = nn.ModuleList(replicated_modules(state).values()), plan.inventory().names
+        unique = {id(p): p for p in (*modules.parameters(), *held)}
+        parameters = {names.get(key, str(at)): p for at, (key, p) in enumerate(unique.items())}
+        start_alike(parameters, [*modules.buffers()])
     state.record.adopt_buffers()
 
 

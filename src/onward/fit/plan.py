@@ -10,13 +10,14 @@ import torch
 from onward.conf import StopCriterionConf, TrainingConf
 from onward.data.batching import Batching
 from onward.data.spec import Data
-from onward.distributed import is_sharded
 from onward.distributed.mesh import data_world
+from onward.distributed.spread import fsdp_meshes, is_tensor_parallel
 from onward.location import Location, Url
 from onward.loggers import Logger
-from onward.state.inventory import Inventory
+from onward.state.inventory import Inventory, replicated_modules
 from onward.state.train_state import TrainState
 from onward.step.loss import Loss, LossFn
+from onward.step.tensor_parallel import TensorParallelLoss
 from onward.torchutil.modules import without_replica_wrapper
 from onward.torchutil.optimizers import by_name, settings_of
 
@@ -48,7 +49,7 @@ class Plan:
             seed=self.conf.seed,
             workers=self.conf.num_workers,
             training=True,
-            lockstep=any(map(is_sharded, self.state.model.parameters())),
+            lockstep=bool(fsdp_meshes([self.state.model])),
             rank_invariant=self.conf.rank_invariant,
             schedule=dict(self.conf.grad_agg_schedule),
             saves_after=self._saves_after,
@@ -79,6 +80,8 @@ class Plan:
 
     def loss(self, name: str, function: LossFn) -> Loss:
         model = without_replica_wrapper(self.state.model)
+        if is_tensor_parallel(replicated_modules(self.state).values()):
+            function = TensorParallelLoss(function)
         return Loss(name, function, model, self.conf, self.device)
 
     def losses(self) -> list[Loss]:

@@ -17,7 +17,7 @@ from onward.data.streams.place import putting_back
 from onward.distributed import World
 from onward.distributed.mesh import data_world
 from onward.errors import InputError, NonFiniteError
-from onward.fit.facts import changes_of_setting, setting_of
+from onward.fit.facts import changes_of_setting, saved_setting, setting_of
 from onward.fit.folder_start import digest_of_weights
 from onward.fit.plan import Plan
 from onward.fit.replay_start import find_start
@@ -73,8 +73,8 @@ def _redo_step(plan: Plan, folder: RunFolder, step: int, go_on: Callable[[Fit], 
         if checkpoint is None:
             world.on_first(partial(start.require_weights, digest_of_weights(plan.state)))
         else:
-            saved = checkpoint.read("run")["setting"]
-            differences = changes_of_setting(saved, setting_of(fit.run), fit.run.step) + fit.changes
+            saved = saved_setting(checkpoint, now := setting_of(fit.run))
+            differences = changes_of_setting(saved, now, fit.run.step) + fit.changes
         if step > first:
             fit.console.say(f"Redoing the steps {first} to {step}.")
         watcher.follow(fit, go_on)

@@ -10,7 +10,7 @@ import torch
 from onward.checkpoint.reader import Checkpoint
 from onward.fit.attempt import AttemptTracker
 from onward.fit.divergence import CHANGED_DATA, Findings
-from onward.fit.facts import changes_of_setting, setting_of
+from onward.fit.facts import changes_of_setting, saved_setting, setting_of
 from onward.fit.next_data import NextData
 from onward.fit.run_state import RunState
 from onward.fit.step_trace import NoTrace, StepTrace
@@ -40,8 +40,10 @@ def start_checks(
     else:
         saved, differences = checkpoint.read("run"), announced
         same_length = saved["progress"]["max_steps"] == run.max_steps
-        if moved := changes_of_setting(saved["setting"], setting, run.step):
+        if moved := changes_of_setting(saved_setting(checkpoint, setting), setting, run.step):
             say(f"From here on the bits may differ: {'; '.join(moved)}.")
+        else:  # An older run's trace was written without the layout.
+            setting = {k: v for k, v in setting.items() if k != "layout" or k in saved["setting"]}
         if "next_data" in checkpoint.sections():
             fingerprint = checkpoint.read("next_data", rank=saved_rank(checkpoint, world))
             on_change = partial(findings.diverged, run.step + 1, CHANGED_DATA)

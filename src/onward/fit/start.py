@@ -17,7 +17,12 @@ from onward.data.spec import Data
 from onward.distributed.world import World
 from onward.errors import collecting_changes, warn
 from onward.fit import folder_start
-from onward.fit.announcements import announce_end, announce_start, announce_upgrade
+from onward.fit.announcements import (
+    announce_end,
+    announce_initialisation,
+    announce_start,
+    announce_upgrade,
+)
 from onward.fit.attempt import AttemptTracker
 from onward.fit.before_update import review_by_callbacks
 from onward.fit.checkpointer import Checkpointer, FolderCheckpointer
@@ -176,6 +181,8 @@ def start_fit(
     stack.callback(log.loggers.call, "close")
     if not quiet:
         announce_start(console, run, progress, plan.data, own.path if own else None)
+        if plan.init_from is None and not resumed:
+            announce_initialisation(console, run)
     if fork is not None:
         fork.announce(console.say)
     fetched.close()

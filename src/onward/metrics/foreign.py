@@ -26,6 +26,13 @@ def torchmetrics_in(metric: Any) -> list[Any]:
     return [part for part in metric.modules() if isinstance(part, package.Metric)]
 
 
+def sync_over_data_ranks(metric: Any) -> None:
+    """By itself, torchmetrics also adds up the ranks that share a model, and so its examples."""
+    for member in torchmetrics_in(metric):
+        if member.dist_sync_fn is None:
+            vars(member)["dist_sync_fn"] = _gather_state
+
+
 @contextmanager
 def replaced(member: Any, **attributes: Any) -> Iterator[None]:
     # Through vars(), because some wrappers pass what is set on to the metric inside.
@@ -59,9 +66,7 @@ class _OverRanks(Direct):
         super().__init__(metric)
         self._world, self._device = world, device
         self._kept: list[bytes] = []
-        for member in torchmetrics_in(metric):
-            if member.dist_sync_fn is None:
-                vars(member)["dist_sync_fn"] = _gather_state
+        sync_over_data_ranks(metric)
 
     def _keep(self, outputs: Any) -> None:
         """As bytes, so that later batches can't change them. They only go to this job's ranks."""
@@ -140,7 +145,7 @@ class _ByOutputs(_OverRanks):
 def feeder_for(metric: Any, device: torch.device) -> Direct:
     """For one validation."""
     world, members = data_world(), torchmetrics_in(metric)
-    if world.size == 1 or not members:
+    if World().size == 1 or not members:
         return Direct(metric)
     # With a group of its own, a metric isn't meant to cover all ranks.
     grouped = any(_has_own_group(member, world) for member in members)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onward.distributed.shards import is_sharded, like, local
 from onward.step.gradients import gradients_of
 from onward.torchutil.private import add_each, sparse_parts, zero_each_unless
 
@@ -119,6 +120,8 @@ def _gated(keep: Tensor, which: set[int], gradients: Any, _: Any) -> tuple[Any, 
 
 
 def _cleared(gradient: Tensor, keep: Tensor) -> Tensor:
+    if is_sharded(gradient):  # DTensor's own where() would add up a partial sum first.
+        return like(gradient, _cleared(local(gradient), keep))
     if not gradient.is_sparse:
         return torch.where(keep if keep.is_cpu else keep.to(gradient.device), gradient, 0)
     indices, values, _ = sparse_parts(gradient)

@@ -1,24 +1,25 @@
-"""The two ways in which a model may lie on several ranks: as replicas, or as FSDP2's shards.
+"""The ways in which a model may lie on several ranks: as replicas or FSDP2's shards over the ranks
+that divide the data, and as DTensors over those that don't.
 
-Onward gives each rank other examples, and averages the gradients over all ranks. Any other layout
-would train without an error, to the wrong weights.
+Onward gives the former other examples and averages their gradients. Any other layout would train
+without an error, to the wrong weights.
 """
 
-import math
 import sys
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from torch import nn
 
 from onward.distributed import World, is_sharded
+from onward.distributed.mesh import HOW_TO_GIVE_IT, data_ranks, model_ranks, slices
+from onward.distributed.spread import fsdp_meshes, ranks_of, ranks_outside
 from onward.errors import InputError, some
-from onward.torchutil import private
 from onward.torchutil.modules import bare_name
+from onward.torchutil.tree import digest
 
 _REMEDY = (
-    "Onward divides the examples between all ranks, so each needs a replica of the whole model, "
-    "or its shards from fully_shard on a mesh of all ranks."
+    "Each rank needs a replica of the whole model, its shards from fully_shard, or its parts from "
+    "parallelize_module."
 )
 
 
@@ -28,46 +29,75 @@ def refuse_other_layouts(modules: Sequence[nn.Module], optimized: Collection[int
         return
     model = modules[0]
     shapes = {(bare_name(model, name), *weight.shape) for name, weight in model.named_parameters()}
-    everyone = world.gather((_problem(modules, optimized, world.size), shapes))
+    problem = _made_by_another_library(modules) or _misfit(modules, optimized)
+    everyone = world.gather((problem, digest(sorted(shapes))))
     if problem := next((problem for problem, _ in everyone if problem), None):
-        raise InputError(f"{problem} {_REMEDY}")
-    if odd := sorted({entry[0] for _, other in everyone for entry in other ^ everyone[0][1]}):
+        raise InputError(problem)
+    if len({found for _, found in everyone}) > 1:
+        first, *others = world.gather(shapes)
+        odd = sorted({entry[0] for other in others for entry in other ^ first})
         raise InputError(
             f"The ranks have different models, as in pipeline parallelism: see {some(odd)}. "
             f"{_REMEDY}"
         )
 
 
-def _problem(modules: Sequence[nn.Module], optimized: Collection[int], ranks: int) -> str | None:
-    parts, managed = [part for module in modules for part in module.modules()], set[int]()
-    if fsdp := sys.modules.get("torch.distributed.fsdp"):
-        if any(isinstance(part, fsdp.FullyShardedDataParallel) for part in parts):
-            return "The model is wrapped in FullyShardedDataParallel, the older FSDP."
-        for part in parts:
-            if isinstance(part, fsdp.FSDPModule):
-                managed.update(map(id, private.fsdp_parameters(part)))
+def _made_by_another_library(modules: Sequence[nn.Module]) -> str | None:
+    parts = [part for module in modules for part in module.modules()]
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(part, fsdp.FullyShardedDataParallel) for part in parts):
+        return f"The model is wrapped in FullyShardedDataParallel, the older FSDP. {_REMEDY}"
     for name, weight in (pair for module in modules for pair in module.named_parameters()):
-        if not is_sharded(weight):
-            if _is_marked_as_a_part(weight):
-                return f"The parameter {name} is divided between the ranks by another library."
-            continue
-        for_data, for_model = _ranks_of(weight)
-        if id(weight) not in managed or for_model > 1:
+        if not is_sharded(weight) and _is_marked_as_a_part(weight):
             return (
-                f"The parameter {name} is distributed by something other than fully_shard, as in "
-                "tensor parallelism."
+                f"The parameter {name} is divided between the ranks by another library. {_REMEDY}"
             )
-        if for_data != ranks and (weight.requires_grad or id(weight) in optimized):
-            return f"The parameter {name} is sharded on a mesh of {for_data} of the {ranks} ranks."
     return None
 
 
-def _ranks_of(weight: Any) -> tuple[int, int]:
-    """How many ranks FSDP2 spreads it over, and how many its mesh has for anything else. FSDP2's
-    dimensions come first: one for replicas if it has that, and then one for shards."""
-    sharding = (at for at, kind in enumerate(weight.placements, 1) if not kind.is_replicate())
-    own, sizes = next(sharding, len(weight.placements)), weight.device_mesh.shape
-    return math.prod(sizes[:own]), math.prod(sizes[own:])
+def _misfit(modules: Sequence[nn.Module], optimized: Collection[int]) -> str | None:
+    managed, data, sharers = fsdp_meshes(modules), {*data_ranks()}, {*model_ranks()}
+    is_shared = False
+    for name, weight in (pair for module in modules for pair in module.named_parameters()):
+        if not is_sharded(weight):
+            continue
+        for_data = ranks_of(managed[id(weight)]) if id(weight) in managed else frozenset()
+        if not (for_model := ranks_outside(weight, for_data)) <= sharers:
+            return _not_among_sharers(name, for_model, data)
+        is_shared |= len(for_model) > 1
+        if for_data and for_data != data and (weight.requires_grad or id(weight) in optimized):
+            if slices() is None:
+                return (
+                    f"The parameter {name} is sharded on a mesh of {len(for_data)} of the "
+                    f"{len(data)} ranks, but the data is divided between all. Give fully_shard a "
+                    "mesh of all ranks, which may have a dimension for replicas."
+                )
+            return (
+                f"fully_shard has spread the parameter {name} over the ranks {_listed(for_data)}, "
+                f"but data_mesh has {_listed(data)}. Give both the same mesh."
+            )
+    if len(sharers) > 1 and not is_shared:
+        return (
+            f"By data_mesh, the ranks {_listed(sharers)} share a model and its examples, but no "
+            "parameter is distributed over them. Leave data_mesh out, or call parallelize_module."
+        )
+    return None
+
+
+def _not_among_sharers(name: str, ranks: Collection[int], data: Collection[int]) -> str:
+    if slices() is None:
+        why = "there is no data_mesh that leaves their dimension out"
+    else:
+        why = f"data_mesh divides the data between {_listed(data)}"
+    return (
+        f"The parameter {name} is distributed by something other than fully_shard, as in tensor "
+        f"parallelism. So the ranks {_listed(ranks)} must see the same examples, but {why}. "
+        f"{HOW_TO_GIVE_IT}"
+    )
+
+
+def _listed(ranks: Collection[int]) -> str:
+    return f"[{some(sorted(ranks), 8)}]"
 
 
 def _is_marked_as_a_part(weight: nn.Parameter) -> bool:

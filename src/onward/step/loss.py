@@ -82,7 +82,7 @@ class Loss:
         device: torch.device,
         deferred_on: str = "cuda",
     ) -> None:
-        self.name, self._function, self._model = name, function, model
+        self.name, self.function, self._model = name, function, model
         self.device, self.defers = device, device.type == deferred_on
         self._deferred_on = deferred_on if self.defers else None
         self.scalars = ScalarBuffer(device)
@@ -92,9 +92,9 @@ class Loss:
 
     def call(self, batch: Any) -> Any:
         if not self._conf.amp:
-            return self._function(self._model, batch)
+            return self.function(self._model, batch)
         with torch.autocast(self.device.type, getattr(torch, self._conf.amp_dtype)):
-            return self._function(self._model, batch)
+            return self.function(self._model, batch)
 
     def measure(self, batch: Any, examples: int) -> Output:
         """With 0 examples the batch is a dummy."""

@@ -7,6 +7,7 @@ from torch import nn
 
 from onward.conf import TrainingConf
 from onward.distributed import World, is_sharded
+from onward.distributed.spread import fsdp_meshes
 from onward.errors import InputError, some
 from onward.state.inventory import replicated_modules
 from onward.state.schedule import needs_metric, required_by_step
@@ -52,19 +53,39 @@ def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World)
     optimized = {id(weight) for item in optimizers for weight in parameters_of(item)}
     refuse_other_layouts([*replicated_modules(state).values()], optimized)
     if any(map(is_sharded, state.model.parameters())):
+        _refuse_what_shards_cannot_do(state, closures=closures)
+    embeddings = (m for m in state.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    if world.size > 1 and any(module.sparse for module in embeddings):
+        raise InputError("Sparse gradients don't work on several ranks. Set sparse=False.")
+
+
+def _refuse_what_shards_cannot_do(state: TrainState, *, closures: bool) -> None:
+    model = state.model
+    optimized = [p for item in by_name(state.optimizer).values() for p in parameters_of(item)]
+    if fsdp_meshes([model]):
         if closures or len(turns_of(state.optimizer)) > 1:
             raise InputError(
                 "A model that is sharded with fully_shard trains on one loss, with ordinary "
                 "optimizers. For several losses or L-BFGS, leave fully_shard out: they work with "
                 "replicas."
             )
-        if not any(is_sharded(p) for item in optimizers for p in parameters_of(item)):
+        if not any(map(is_sharded, optimized)):
             raise InputError(
                 "Build the optimizer after fully_shard, which replaces the parameters."
             )
-    embeddings = (m for m in state.model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    if world.size > 1 and any(module.sparse for module in embeddings):
-        raise InputError("Sparse gradients don't work on several ranks. Set sparse=False.")
+    elif any(map(is_sharded, optimized)):
+        if closures:
+            raise InputError(
+                "An optimizer with a closure, such as L-BFGS, can't train a tensor-parallel model. "
+                "Give each rank the whole model."
+            )
+    else:  # It may be meant to train only an adapter beside the parts.
+        own = {*map(id, model.parameters())}
+        shapes = {p.shape for p in model.parameters() if is_sharded(p)}
+        if any(id(p) not in own and p.shape in shapes for p in optimized):
+            raise InputError(
+                "Build the optimizer after parallelize_module, which replaces the parameters."
+            )
 
 
 def _refuse_what_cannot_share_a_loss(optimizers: list[Any], model: nn.Module) -> None:

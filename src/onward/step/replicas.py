@@ -9,14 +9,19 @@ from torch import Tensor, nn
 
 from onward.distributed import World, is_sharded
 from onward.distributed.mesh import data_group
+from onward.distributed.shards import local
+from onward.distributed.spread import is_within_a_model
 from onward.distributed.world import broadcast_from_first
 from onward.metrics.scalars import Scalar
 from onward.step.gate import gate_in_graph
 from onward.step.loss import Loss
+from onward.step.part_gradients import average_parts, complete_partial_sums
 from onward.step.reduction import Reduction
+from onward.step.sharers import SharersAgree
 from onward.step.tally import Share, Tally
+from onward.step.tensor_parallel import TensorParallelLoss
 from onward.torchutil.modules import Buffers
-from onward.torchutil.private import backward
+from onward.torchutil.private import backward, broadcast
 
 _HOST = torch.device("cpu")
 
@@ -82,13 +87,56 @@ class Replicas(Reduction):
         return lambda: loss.scalars.collect(amounts().unbind()) + counted().tolist()
 
 
+class OverMesh(Reduction):
+    """For a model that several ranks share, by tensor parallelism.
+
+    Whole parameters and FSDP2's shards are reduced as ever, by `inner`. The other DTensors' parts
+    are averaged over the replicas after the last backward pass.
+    """
+
+    def __init__(self, inner: Reduction, world: World, loss: TensorParallelLoss) -> None:
+        super().__init__(exclusive=False, sharded=True)
+        self.ranks, self.sees_every_batch = inner.ranks, inner.sees_every_batch
+        self.needs_every_pass = inner.needs_every_pass
+        self._inner, self._world, self._group = inner, world, data_group()
+        self._agreement = SharersAgree(loss)
+        self._parts: list[Tensor] = []
+
+    def begin(self, parameters: Sequence[Tensor]) -> None:
+        self._inner.begin(parameters)
+        self._parameters = parameters
+        self._parts = [p for p in parameters if p.requires_grad and is_within_a_model(p)]
+        self._agreement.begin()
+
+    def accumulate(self, share: Share | None) -> None:
+        self._inner.accumulate(share)
+
+    def finish(self, share: Share | None, tally: Tally) -> None:
+        self._inner.finish(share, tally)
+        complete_partial_sums(self._parts)
+        if self._world.size > 1:
+            average_parts(self._parts, self._world, self._group)
+        self._agreement.check_pass(tally, self._parameters)
+
+    def end_step(self, buffers: Buffers) -> None:
+        """Each rank goes on from the buffers of the first replica's rank with the same part."""
+        own = [local(each) for each in buffers if not is_sharded(each) or is_within_a_model(each)]
+        if own and self._world.size > 1:
+            broadcast(own, self._group)
+        self._agreement.check_buffers(buffers)
+
+
 def reduction_for(
     parameters: Sequence[Tensor], world: World, loss: Loss, *, exclusive: bool
 ) -> Reduction:
     sharded = any(map(is_sharded, parameters))
     if world.size == 1:
-        return Reduction(exclusive=exclusive, sharded=sharded)
-    return Replicas(world, loss, exclusive=exclusive, sharded=sharded)
+        reduction = Reduction(exclusive=exclusive, sharded=sharded)
+    else:
+        reduction = Replicas(world, loss, exclusive=exclusive, sharded=sharded)
+    if isinstance(loss.function, TensorParallelLoss):
+        return OverMesh(reduction, world, loss.function)
+    return reduction
 
 
 class _Holder(nn.Module):

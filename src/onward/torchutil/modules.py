@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from onward.errors import InputError
 from onward.torchutil.private import CHECKPOINTED_PART, COMPILED_PART, loads_plainly
 
 _MANY_KEYS = 512
@@ -45,6 +46,11 @@ def load_bare_state(model: nn.Module, weights: Mapping[str, Any]) -> None:
     # The model's own dict is filled in, because it carries the modules' version numbers. Without
     # them, some of torch's modules take the keys for an old layout.
     wrapped = model.state_dict()
+    if any(getattr(value, "is_meta", False) for value in wrapped.values()):
+        raise InputError(  # torch would only warn, and load nothing.
+            "The model is on the meta device, which holds no values. Pass the weights to the "
+            "Trainer as init_from, or load them after the Trainer is made."
+        )
     wrapped.update({name: weights[bare_name(model, name)] for name in wrapped})
     for name, target in model.state_dict(keep_vars=True).items():
         # torch refuses to copy into an expanded tensor, but lets a tensor be copied onto itself.

@@ -2,7 +2,7 @@
 
 Private names change without notice, so a torch newer than `NEWEST_TESTED` gets the public way,
 which is slower and gives the same bits. To admit a new torch, raise that version and run
-tests/torchutil/test_private.py on it.
+tests/torchutil/test_private.py on it. What only DTensors need is in private_meshes.py.
 """
 
 import inspect
@@ -11,7 +11,7 @@ import math
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -220,18 +220,18 @@ def zero_each_unless(keep: Tensor, tensors: list[Tensor], zeros: list[Tensor]) -
     )
 
 
-def _public_broadcast(tensors: list[Tensor]) -> None:
+def _public_broadcast(tensors: list[Tensor], group: Any = None) -> None:
     for tensor in tensors:
         # As bytes, because a backend takes neither every layout nor every dtype.
         data = tensor.flatten().contiguous().view(torch.uint8)
-        dist.broadcast(data, 0)
+        dist.broadcast(data, group=group, group_src=0)
         tensor.copy_(data.view(tensor.dtype).view(tensor.shape))
 
 
 @_instead_of(_public_broadcast)
-def broadcast(tensors: list[Tensor]) -> None:
-    """Overwrite each tensor with rank 0's. Like DDP, this packs them into few messages."""
-    dist._broadcast_coalesced(dist.group.WORLD, tensors, 2**27, 0)  # type: ignore[arg-type,attr-defined,unused-ignore]
+def broadcast(tensors: list[Tensor], group: Any = None) -> None:
+    """Overwrite each tensor with the first rank's. Like DDP, this packs them into few messages."""
+    dist._broadcast_coalesced(group or dist.group.WORLD, tensors, 2**27, 0)  # type: ignore[arg-type,attr-defined,unused-ignore]
 
 
 def _public_timeout_of(group: Any) -> timedelta:
@@ -280,26 +280,6 @@ def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor, bool]:
     """A sparse tensor's indices and values, and whether it is coalesced. The public way must add
     up repeated indices first. That keeps its value, but may change how later sums round."""
     return tensor._indices(), tensor._values(), tensor.is_coalesced()
-
-
-def _public_shard_corner(sharded: Any) -> list[int]:
-    corner, sizes, mesh = [0] * sharded.dim(), [*sharded.shape], sharded.device_mesh
-    places = zip(sharded.placements, mesh.get_coordinate(), mesh.shape, strict=True)
-    for placement, index, ranks in places:
-        if placement.is_shard():  # It is cut as by torch.chunk.
-            dim = placement.dim
-            each = -(-sizes[dim] // ranks)
-            start = min(index * each, sizes[dim])
-            corner[dim], sizes[dim] = corner[dim] + start, min(each, sizes[dim] - start)
-    return corner
-
-
-@_instead_of(_public_shard_corner)
-def shard_corner(sharded: Any) -> list[int]:
-    """Where this rank's part of a DTensor begins. This is how torch.distributed.checkpoint asks,
-    so it holds for every placement that torch has."""
-    (chunk,) = sharded.__create_chunk_list__()
-    return list(chunk.offsets)
 
 
 def _public_end_workers(loading: list[Any], workers: Iterable[Any]) -> None:
@@ -355,20 +335,6 @@ def loads_plainly(module: nn.Module) -> bool:
     )
 
 
-def _public_fsdp_parameters(module: nn.Module) -> list[Tensor]:
-    return [*module.parameters()]  # Those that it was told to ignore then pass for its own.
-
-
-@_instead_of(_public_fsdp_parameters)
-def fsdp_parameters(module: Any) -> list[Tensor]:
-    """The parameters whose gradients `fully_shard(module)` reduces."""
-    state = module._get_fsdp_state()
-    groups = getattr(state, "_fsdp_param_groups", None)
-    if groups is None:  # An older torch has at most one.
-        groups = filter(None, [state._fsdp_param_group])
-    return [entry.sharded_param for group in groups for entry in group.fsdp_params]
-
-
 class _NoticingCollectives(torch.overrides.TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
@@ -380,14 +346,14 @@ class _NoticingCollectives(torch.overrides.TorchFunctionMode):
 
 
 @contextmanager
-def _public_watching_collectives(ignored: Collection[Any]) -> Iterator[Callable[[], bool]]:
+def _public_watching_collectives(ignored: Container[Any]) -> Iterator[Callable[[], bool]]:
     with _NoticingCollectives() as mode:  # It sees this thread only, so none needs ignoring.
         yield lambda: mode.noticed
 
 
 @_instead_of(_public_watching_collectives)
 @contextmanager
-def watching_collectives(ignored: Collection[Any]) -> Iterator[Callable[[], bool]]:
+def watching_collectives(ignored: Container[Any]) -> Iterator[Callable[[], bool]]:
     """A function that tells any thread whether the block has begun a collective, outside the
     `ignored` groups. Each group counts its own. The public way looks at every call in the block,
     which makes compiled code compile again and turns attention's fast path off."""

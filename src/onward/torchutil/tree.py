@@ -94,6 +94,10 @@ def copied_to_host(tree: Any) -> Any:
     )
 
 
+def map_tensors(tree: Any, function: Callable[[torch.Tensor], Any]) -> Any:
+    return _map(tree, "", function)
+
+
 def detach(tree: Any) -> Any:
     return _map(tree, "detach", torch.Tensor.detach)
 

@@ -10,17 +10,27 @@ import torch
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from torch import nn
 
+from onward.distributed import World
 from onward.distributed.fsdp import shard
+from onward.distributed.mesh import explaining_absent_ranks
+from onward.distributed.meta import materialise
 from onward.distributed.setup import setup
 from onward.errors import InputError, suggest
 from onward.job import Job
 from onward.loggers import NAMES
 from onward.state.average import WeightAverage
+from onward.state.inventory import replicated_modules
 from onward.state.train_state import TrainState
+from onward.torchutil.optimizers import by_name
 from onward.trainer import Trainer
 from onward.yaml_jobs.compose import as_text
 from onward.yaml_jobs.optimizers import make_optimizers
 from onward.yaml_jobs.targets import find, make, several, target_of
+
+_USE_RANKS = (
+    "onward train, evaluate and replay start them with --ranks. For the other commands, let the "
+    "job build the whole model when torch.distributed.is_initialized() is false."
+)
 
 
 def build_job(config: DictConfig) -> Job:
@@ -32,12 +42,19 @@ def build_job(config: DictConfig) -> Job:
 
     def place(model: nn.Module) -> nn.Module:
         """Call this before making the optimizer: sharding replaces the parameters."""
-        return shard(model, device) if config.shard else model.to(device)
+        if config.shard and World().size > 1:
+            model = shard(model, device)
+        materialise([model], (), device, config.training.seed)
+        return model if config.shard and World().size > 1 else model.to(device)
 
     build = _from_targets if config.build is None else find(config.build, "build")
-    job = build(config, place)
+    with explaining_absent_ranks(_USE_RANKS):
+        job = build(config, place)
     if not isinstance(job, Job):
         raise InputError(f"{config.build} must return an onward.Job, not a {type(job).__name__}.")
+    # Now, since `onward evaluate` and `generate` load weights before they have a Trainer.
+    modules, optimizers = replicated_modules(job.state), by_name(job.state.optimizer)
+    materialise([*modules.values()], optimizers.values(), device, config.training.seed)
     if config.compile == "loss":
         job.loss_fn = _compiled(job.loss_fn)
     elif config.compile:
@@ -61,6 +78,7 @@ def make_trainer(job: Job, config: DictConfig) -> Trainer:
         init_from=config.init_from,
         fork_from=config.fork_from,
         config=sections,
+        data_mesh=job.data_mesh,
     )
 
 

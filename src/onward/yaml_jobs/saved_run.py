@@ -15,6 +15,8 @@ from onward.checkpoint.store import Store, locate
 from onward.data.indexed.batch_sampler import epochs_of
 from onward.data.indexed.order import Order
 from onward.data.spec import Data, as_named_data
+from onward.distributed import World
+from onward.distributed.mesh import data_world
 from onward.distributed.srun import keep_apart
 from onward.errors import InputError, warn
 from onward.job import Job
@@ -90,11 +92,13 @@ def score(
         latency = next(value for key, value in scores.items() if re.match(f"{_TIMED}.*p50", key))
         affordable = int(1000 * _TIMING_SECONDS / latency)
         batches = min(max(affordable, _FEWEST_BATCHES), _MOST_BATCHES)
+        batches = World.on_host().gather(batches)[0]  # Each rank has its own clock.
 
     # Without the job's callbacks, whose work is not inference.
     unit = None if job.generate is None else "tokens"
     timed = replace(job, callbacks=[PerformanceCallback("inference", warmup=warmup, unit=unit)])
-    timings = make_trainer(timed, config).validate(_repeated(data, config, warmup + batches))
+    repeated = _repeated(data, config, (warmup + batches) * data_world().size)
+    timings = make_trainer(timed, config).validate(repeated)
     figures = {key: value for key, value in scores.items() if not key.startswith(_TIMED)}
     return figures | {k: v for k, v in timings.items() if k.startswith(_TIMED)}, batches
 

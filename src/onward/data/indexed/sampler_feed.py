@@ -13,6 +13,7 @@ from onward.data.indexed.epochs import Epochs, check_a_step_fits, place_of_paren
 from onward.data.indexed.feed import IndexedFeed, Passes
 from onward.data.shuffle import Indices
 from onward.data.spec import Data
+from onward.distributed.mesh import with_sharers
 from onward.errors import DivergenceWarning, InputError, warn
 
 # A run's length is counted in advance only if that takes seconds. An epoch costs about as much as
@@ -24,7 +25,7 @@ class SamplerFeed(IndexedFeed):
     def __init__(self, data: Data, batching: Batching) -> None:
         super().__init__(data, data.dataset, batching)
         self._sampler = epochs_of(data, batching.seed, training=batching.training)
-        if len(set(batching.world.gather(self._sampler.first.digest))) > 1:
+        if len(set(with_sharers(batching.world).gather(self._sampler.first.digest))) > 1:
             raise InputError(f"The batch sampler gives each rank other batches. {WHOLE}")
         self._drop_last = data.drop_last and batching.training
         self._counted: dict[int, int] = {}

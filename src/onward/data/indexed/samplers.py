@@ -11,6 +11,7 @@ from torch.utils.data import Subset
 from onward.data.indexed.sampler_memory import GENERATORS
 from onward.data.shuffle import Indices
 from onward.distributed import World
+from onward.distributed.mesh import data_ranks, with_sharers
 from onward.errors import InputError, warn
 from onward.torchutil.tree import digest
 
@@ -21,8 +22,10 @@ _WHOLE = (
 
 
 def gives_a_share(sampler: Any) -> bool:
-    """Whether it is a DistributedSampler over this job's ranks, or is made like one."""
-    return hasattr(sampler, "rank") and 1 < World().size == getattr(sampler, "num_replicas", None)
+    """Whether it is a DistributedSampler over this job's ranks or those of its data_mesh, or is
+    made like one."""
+    shares = getattr(sampler, "num_replicas", None)
+    return hasattr(sampler, "rank") and shares in {World().size, len(data_ranks())} - {1}
 
 
 def whole_order(sampler: Any, read: Callable[[Any], Indices], size: int) -> Indices:
@@ -62,6 +65,7 @@ def check_range(indices: Indices, size: int, giver: str, epoch: int) -> None:
 
 def check_ranks_agree(dataset: Any, order: Indices | None, world: World, *, refuse: bool) -> None:
     """Compare what can be compared without loading an example. `order` is the user's first."""
+    shares, world = world.size, with_sharers(world)
     if world.size == 1:
         return
     size, subsets = len(dataset), []
@@ -74,7 +78,8 @@ def check_ranks_agree(dataset: Any, order: Indices | None, world: World, *, refu
     if len(set(sizes)) > 1:
         raise InputError(f"The ranks' datasets have {[*sizes]} examples. {_WHOLE}")
     if len(set(orders)) > 1:
-        if refuse and (len(set(lengths)) > 1 or abs(sum(lengths) - size) < world.size):
+        add_up = any(abs(length * count - size) < count for count in (shares, world.size))
+        if refuse and (len(set(lengths)) > 1 or add_up):
             raise InputError(
                 f"order gives each rank its own share of the {size} examples, {[*lengths]}, so "
                 f"only a part of them would be used. {_WHOLE}"

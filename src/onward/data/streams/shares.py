@@ -7,6 +7,7 @@ from onward.data.batching import Batching, Span
 from onward.data.spec import Data
 from onward.distributed import World
 from onward.distributed.interruptible import interruptible_gather
+from onward.distributed.mesh import Slice, slices, with_sharers
 from onward.errors import CheckpointError, InputError, warn
 from onward.torchutil.tree import digest, is_opaque
 
@@ -14,7 +15,9 @@ from onward.torchutil.tree import digest, is_opaque
 class StreamShares:
     def __init__(self, data: Data, world: World) -> None:
         self._world, self._drop_last = world, data.drop_last
-        self._gather = interruptible_gather(world)  # Another rank's stream may hang.
+        # Another rank's stream may hang.
+        self._gather_from_all = interruptible_gather(with_sharers(world))
+        self._slices = slices() if isinstance(world, Slice) else None
         self.per_rank = data.per_rank if world.size > 1 else False
         """None until the ranks have compared their streams."""
 
@@ -28,11 +31,25 @@ class StreamShares:
         """How many streams there are, if each rank has its own."""
         return self._world.size if self.per_rank else None
 
+    def _gather(self, value: Any) -> list[Any]:
+        """The value of each rank between which the data is divided."""
+        everyone = self._gather_from_all(value)
+        if self._slices is None:
+            return everyone
+        first, *others = ([everyone[rank] for rank in ranks] for ranks in self._slices)
+        if any(other != first for other in others):
+            raise InputError(
+                "Ranks that share a model must read the same stream, and theirs differ. Choose a "
+                "rank's part of the data by its place in data_mesh, and not by its rank in the job."
+            )
+        return first
+
     def check_ranks(self, saved: int | None) -> None:
         if saved not in (None, self._world.size) or (self.per_rank and saved is None):
+            where = "" if self._slices is None else " of data_mesh"
             raise CheckpointError(
-                f"Each rank reads a stream of its own, so this run resumes on {saved or 1} ranks, "
-                f"not on {self._world.size}. Or fork it, with fork_from and "
+                f"Each rank reads a stream of its own, so this run resumes on {saved or 1} ranks"
+                f"{where}, not on {self._world.size}. Or fork it, with fork_from and "
                 "Data(stream, first_step=...), to begin the streams anew."
             )
 
