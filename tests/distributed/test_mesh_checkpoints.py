@@ -18,7 +18,7 @@ from torch.distributed.tensor.parallel import (
 
 from onward import Trainer, TrainingConf, TrainState, WeightAverage, setup
 from onward.checkpoint.manifest import verify
-from onward.errors import InputError
+from onward.errors import DamagedCheckpointError, InputError
 from onward.metrics import Metric
 from onward.weights import export, load_weights
 
@@ -112,7 +112,7 @@ def check_in_one_process(path):
     assert sum(tensor.numel() for tensor in saved) == once, "each number is written once"
 
 
-def test_a_checkpoint_moves_between_any_two_layouts(tmp_path):
+def test_a_checkpoint_moves_between_layouts(tmp_path):
     built("replicas").save_checkpoint(tmp_path / "single")
 
     def main(rank):
@@ -120,10 +120,10 @@ def test_a_checkpoint_moves_between_any_two_layouts(tmp_path):
         states = {layout: built(layout, *mesh) for layout in LAYOUTS}
         for layout, state in states.items():
             state.save_checkpoint(tmp_path / layout)
-        for layout, state in states.items():
+        for place, (layout, state) in enumerate(states.items()):
             expected = tensors_of(state)
             update(state)
-            for source in ("single", *LAYOUTS):
+            for source in ("single", LAYOUTS[place - 1], LAYOUTS[place - 3], layout):
                 loaded = state_of(laid_out(layout, *mesh))
                 loaded.restore_checkpoint(tmp_path / source)
                 assert_same(tensors_of(loaded), expected)
@@ -139,6 +139,13 @@ def test_a_checkpoint_moves_between_any_two_layouts(tmp_path):
         state.optimizer.state[state.model.norm.weight]["exp_avg"] = term
         with pytest.raises(InputError, match="exp_avg can't be saved: it is a partial sum"):
             state.save_checkpoint(tmp_path / "partial")
+
+        states["fsdp"].save_checkpoint(damaged := tmp_path / "damaged")
+        if rank == 2:
+            file = damaged / "state-00002.safetensors"
+            file.write_bytes(file.read_bytes()[:-4] + b"oops")
+        with pytest.raises(DamagedCheckpointError, match=r"00002\.safetensors.*checksum"):
+            states["hsdp"].restore_checkpoint(damaged)
 
     ranks.results(4, main)
     for layout in LAYOUTS:

@@ -27,6 +27,7 @@ from onward.runfolder.folder import RunFolder
 from onward.runfolder.history import History, StartingPoint
 from onward.runfolder.lineage import read_lineage
 from onward.runfolder.reading import reading_run
+from onward.state.sections import has_shards
 from onward.state.train_state import TrainState
 from onward.torchutil.tree import digest
 
@@ -103,7 +104,7 @@ def begin_attempt(
     attempt.log_reached, attempt.lines_left = history.log_reached, history.lines_left
     if checkpoint is None:
         attempt.initial_weights = digest_of_weights(run.state)
-        _warn_about_other_weights(folder, attempt)
+        _warn_about_other_weights(folder, attempt, sharded=has_shards(run.state))
     last = history.last_attempt
     counts = not (idle and last and last.ended_the_run) or bool(history.doubts)
 
@@ -140,11 +141,14 @@ def digest_of_weights(state: TrainState) -> str:
     return digest([local(parameter) for parameter in state.model.parameters()])
 
 
-def _warn_about_other_weights(folder: RunFolder, now: Attempt) -> None:
-    before = [attempt.initial_weights for attempt in folder.attempts() if attempt.initial_weights]
-    if before and before[-1] != now.initial_weights:
+def _warn_about_other_weights(folder: RunFolder, now: Attempt, *, sharded: bool) -> None:
+    before = [attempt for attempt in folder.attempts() if attempt.initial_weights]
+    if not before or (sharded and before[-1].ranks != now.ranks):
+        return  # The digest is of rank 0's parts, which are then others.
+    if before[-1].initial_weights != now.initial_weights:
+        several = before[-1].ranks > 1
         warn(
             f"The run in {folder.path} has no checkpoint, so it starts again, but its initial "
             "weights differ from last time. To make them repeat, call setup(conf) before building "
-            "the model."
+            "the model." + " They also seem to differ if it is sharded in another way." * several
         )

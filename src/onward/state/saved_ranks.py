@@ -1,22 +1,14 @@
 """Whose own state a rank takes from a checkpoint, when the ranks may be others than saved it."""
 
-import torch.distributed as dist
-
 from onward.checkpoint.contents import DATA_RANKS, Contents
 from onward.checkpoint.reader import Checkpoint
 from onward.distributed import World
-from onward.distributed.mesh import data_world
-
-
-def data_ranks() -> list[int]:
-    """The ranks that divide the data with this one. Together they count each example once."""
-    peers = data_world()
-    return [0] if peers.group is None else dist.get_process_group_ranks(peers.group)
+from onward.distributed.mesh import data_ranks, data_world
 
 
 def note_data_ranks(contents: Contents) -> None:
     if len(peers := data_ranks()) < World().size and contents.rank == 0:
-        contents.add_plain(DATA_RANKS, peers)
+        contents.add_plain(DATA_RANKS, [*peers])
 
 
 def saved_data_ranks(checkpoint: Checkpoint) -> list[int]:
