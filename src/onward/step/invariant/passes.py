@@ -40,7 +40,7 @@ class WatchedPasses(Passes):
         self._evaluations += 1
         if self._evaluations.bit_count() > 1:  # Looking ever more rarely costs a run nothing.
             return super().run(step, microbatches, examples)
-        with self._carry_over.checking(partial(self._try_again, step, microbatches)):
+        with self._carry_over.checking(microbatches, partial(self._try_again, step)):
             return super().run(step, microbatches, examples)
 
     def _measure(self, step: int, microbatch: Microbatch) -> Output:
@@ -48,10 +48,8 @@ class WatchedPasses(Passes):
         with invariance.at_batch(place), self._guard.forbidding():
             return super()._measure(step, microbatch)
 
-    def _try_again(self, step: int, microbatches: Microbatches) -> list[float]:
-        """The figures of one more forward pass over this rank's first batch."""
-        if (first := next(iter(microbatches), None)) is None:
-            return []
+    def _try_again(self, step: int, microbatch: Microbatch) -> list[float]:
+        """The figures of a forward pass that counts for nothing."""
         with invariance.at_batch(invariance.TRIAL):
-            measured = super()._measure(step, first).measured
+            measured = super()._measure(step, microbatch).measured
         return [float(measured.weight), *map(float, measured.figures.values())]
