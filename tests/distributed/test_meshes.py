@@ -1,5 +1,6 @@
 """Training on device meshes, against the single process and the unbroken run."""
 
+import gc
 import io
 import json
 import os
@@ -7,10 +8,11 @@ import signal
 import sys
 import time
 import warnings
+import weakref
 from contextlib import nullcontext, redirect_stderr, redirect_stdout
+from datetime import timedelta
 from functools import partial
 
-import forked
 import pytest
 import ranks
 import support
@@ -37,8 +39,10 @@ from torch.utils.data import DistributedSampler
 from onward import Callback, Data, Trainer, TrainingConf, TrainState, WeightAverage, setup
 from onward.callbacks import MetricCallback
 from onward.cli import main as onward
+from onward.distributed.mesh import data_group, data_world
 from onward.errors import InputError, NonFiniteError, OnwardWarning
 from onward.metrics import Metric
+from onward.torchutil.private import timeout_of
 from onward.weights import export
 
 close = partial(torch.testing.assert_close, rtol=1e-5, atol=1e-5)
@@ -393,16 +397,18 @@ def check_changes_of_layout(folder, mesh, rank):
     counted(folder / "own", mesh, 4, own_stream(mesh))
 
 
-def check_timeouts(mesh, rank):
-    """The first replica waits for the second, in a group that an earlier Trainer has made."""
-    trainer = small(mesh, collective_timeout_minutes=1 / 60)
-    count = Count()
-    trainer.validate(toy.Noisy(4))
-    if rank < 2:
-        with pytest.raises(RuntimeError, match="Timed out"):
-            count.compute()
-    else:
-        time.sleep(2)
+def check_the_groups(mesh):
+    """Earlier Trainers have made them."""
+    small(mesh, collective_timeout_minutes=7)
+    groups = data_world().group, data_group(), mesh["tp"].get_group()
+    assert {*map(timeout_of, groups)} == {timedelta(minutes=7)}
+    ours = [*map(weakref.ref, groups[:2])]
+    del groups
+    dist.barrier()
+    dist.destroy_process_group()
+    gc.collect()
+    assert [group() for group in ours] == [None, None]
+    assert Count().compute() == {"value": 0}
 
 
 def test_replicas_of_a_tensor_parallel_model(tmp_path):
@@ -418,18 +424,18 @@ def test_replicas_of_a_tensor_parallel_model(tmp_path):
         check_partial_results(mesh, expected[1])
         check_what_is_noticed(mesh, rank)
         check_changes_of_layout(tmp_path, mesh, rank)
-        check_timeouts(mesh, rank)
+        check_the_groups(mesh)
 
     ranks.results(4, main)
     close(support.read_log(tmp_path / "moved"), support.read_log(tmp_path / "single"))
     close(support.read_log(tmp_path / "own_moved"), support.read_log(tmp_path / "own"))
 
 
-def command(words):
+def command(words, code=0):
     sys.argv = ["onward", *words.split()]
     with pytest.raises(SystemExit) as end:
         onward()
-    assert not end.value.code
+    assert end.value.code == code
 
 
 def test_a_job_has_its_data_mesh_and_says_that_it_needs_ranks(tmp_path, monkeypatch):
@@ -447,7 +453,14 @@ def test_a_job_has_its_data_mesh_and_says_that_it_needs_ranks(tmp_path, monkeypa
     (scores, replay), silent = ranks.results(2, main)
     assert scores["validation/loss"] == support.read_log("run")[-1]["validation/loss"]
     assert replay["matches"] and not silent
-    assert "start them with --ranks" in forked.onward("evaluate", "run", code=1)
+
+    def alone(rank):
+        del os.environ["RANK"], os.environ["WORLD_SIZE"]
+        with redirect_stderr(said := io.StringIO()):
+            command("evaluate run", code=1)
+        return said.getvalue()
+
+    assert "start them with --ranks" in ranks.results(1, alone)[0]
 
 
 RECIPE = """
