@@ -362,6 +362,8 @@ def check_what_is_noticed(mesh, rank):
     for state, message in [(early, "optimizer after parallelize_module"), (searching, "L-BFGS")]:
         with pytest.raises(InputError, match=message):
             Trainer(state, squared_error, toy.Noisy(), conf, data_mesh=mesh["dp"])
+    with pytest.raises(InputError, match="rank_invariant"):
+        small(mesh, rank_invariant=True)
 
 
 def counted(run_dir, mesh, steps, data=None):

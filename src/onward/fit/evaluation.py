@@ -16,10 +16,12 @@ from onward.data.batching import Batching, Microbatch
 from onward.data.feed import Feed, open_feed, steps_on
 from onward.data.spec import Data
 from onward.distributed import idle, invariance
+from onward.distributed.mesh import slices
 from onward.distributed.meta import require_values
 from onward.errors import InputError
 from onward.metrics.batch_means import BatchMeans, OrderedMeans
-from onward.state.inventory import replicated_modules
+from onward.metrics.foreign import sync_over_data_ranks
+from onward.state.inventory import Inventory, replicated_modules
 from onward.state.progress import Progress
 from onward.state.scoring import scoring
 from onward.state.train_state import TrainState
@@ -80,6 +82,17 @@ class Evaluator:
         self._progress, self._hooks = progress, hooks
         self.unlogged: Mapping[str, float] = {}
         """The figures of a validation that a callback ended by raising."""
+        if slices() is not None:
+            self._count_examples_once()
+
+    def _count_examples_once(self) -> None:
+        """In the torchmetrics metrics that the model, a loss or a callback holds."""
+        functions = {it.name: getattr(it.function, "function", None) for it in self._losses}
+        owners = [*Inventory(self._state, functions).owners.values()]
+        for callback in self._hooks.named().values():
+            owners += getattr(callback, "__dict__", {}).values()
+        for owner in owners:
+            sync_over_data_ranks(owner)
 
     @contextmanager
     def _rounds(self, data: Data, load: Load) -> Iterator[Iterator[_Round]]:

@@ -13,14 +13,13 @@ from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.stats import RECORD_KEYS
 from onward.data.feed import Feed
 from onward.distributed.copies import start_alike
-from onward.distributed.mesh import data_world, slices
+from onward.distributed.mesh import data_world
 from onward.distributed.meta import require_values
 from onward.distributed.world import World
 from onward.fit.plan import Plan
 from onward.fit.run_log import RunLog
 from onward.fit.run_state import RunState
 from onward.fit.windows import Windows
-from onward.metrics.foreign import sync_over_data_ranks
 from onward.state.found import FoundState
 from onward.state.inventory import replicated_modules
 from onward.state.progress import Progress
@@ -65,8 +64,6 @@ def bring_to_first_step(
         optimizer.train()
 
     allow_plain_beside_parts(by_name(state.optimizer).values())
-    if slices() is not None:
-        _count_examples_once(plan)
 
     # What the script built, to tell its changes from those of the callbacks and of training.
     built = {name: hyperparameters_of(item) for name, item in by_name(state.optimizer).items()}
@@ -89,13 +86,6 @@ def bring_to_first_step(
         state.average.start(again=state.step == 0)
     require_values(replicated_modules(state).values())
     return run_state
-
-
-def _count_examples_once(plan: Plan) -> None:
-    """For the torchmetrics metrics that the model, the loss or a callback holds."""
-    held = (item for each in plan.callbacks for item in getattr(each, "__dict__", {}).values())
-    for owner in (*plan.inventory().owners.values(), *held):
-        sync_over_data_ranks(owner)
 
 
 def _initialise_weights(plan: Plan, world: World) -> None:

@@ -53,7 +53,8 @@ def _norm_of_shards(gradients: list[Any], mesh: Any, cut: tuple[bool, ...]) -> t
 def multiply(gradients: Sequence[torch.Tensor], factor: Scalar) -> None:
     if gradients and (isinstance(factor, torch.Tensor) or factor != 1):
         parts = [local(g) if is_sharded(g) else g for g in gradients]
-        if isinstance(factor, torch.Tensor) and not factor.is_cpu and any(p.is_cpu for p in parts):
+        on_device = isinstance(factor, torch.Tensor) and not factor.is_cpu
+        if on_device and is_sharded(gradients[0]) and any(part.is_cpu for part in parts):
             factor = factor.item()  # FSDP2 has offloaded these, and so has waited already.
         if isinstance(factor, torch.Tensor) and parts[0].dtype == torch.float32:
             factor = factor.float()  # or a GPU runs one kernel for each tensor

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from onward.torchutil.tree import map_tensors
 
 # Between cross_entropy's two halves, for logits of more than two dimensions and under autocast.
 _RESHAPING = ("View", "UnsafeView", "Reshape", "Clone", "ToCopy")
-_mixing: WeakSet[Any] = WeakSet()
+_hooks: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
 
 
 class TensorParallelLoss:
@@ -23,13 +23,13 @@ class TensorParallelLoss:
     are until someone asks for them."""
 
     def __init__(self, function: Callable[[Any, Any], Any]) -> None:
-        self._function = function
+        self.function = function
         self.on_batch: Callable[[Any], None] | None = None
 
     def __call__(self, model: Any, batch: Any) -> Any:
         if self.on_batch is not None:
             self.on_batch(batch)
-        result = self._function(model, batch)
+        result = self.function(model, batch)
         if isinstance(result, Mapping) and "loss" in result:
             result = {key: it if key == "outputs" else whole(it) for key, it in result.items()}
             _carry_loss_parallel_over(result["loss"])
@@ -90,8 +90,11 @@ def allow_plain_beside_parts(optimizers: Iterable[Any]) -> None:
     of both kinds unless they are told that the plain tensors are the same on all ranks."""
     for optimizer in optimizers:
         is_mixed = len({*map(is_sharded, parameters_of(optimizer))}) > 1
-        if is_mixed and isinstance(optimizer, torch.optim.Optimizer) and optimizer not in _mixing:
-            _mixing.add(optimizer)
+        if is_mixed and isinstance(optimizer, torch.optim.Optimizer):
+            for handle in _hooks.pop(
+                optimizer, ()
+            ):  # An earlier fit's, unless a replay undid them.
+                handle.remove()
             with suppress(AttributeError):  # A wrapper may never have called torch's constructor.
                 _step_with_replication(optimizer)
 
@@ -100,5 +103,7 @@ def _step_with_replication(optimizer: Any) -> None:
     from torch.distributed.tensor.experimental import implicit_replication
 
     stack = ExitStack()
-    optimizer.register_step_pre_hook(lambda *_: stack.enter_context(implicit_replication()))
-    optimizer.register_step_post_hook(lambda *_: stack.close())
+    _hooks[optimizer] = [
+        optimizer.register_step_pre_hook(lambda *_: stack.enter_context(implicit_replication())),
+        optimizer.register_step_post_hook(lambda *_: stack.close()),
+    ]
