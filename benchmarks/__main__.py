@@ -36,6 +36,7 @@ def main():
     parser.add_argument(
         "--only", help="some works or contenders of gpu, such as pinn,onward, or layouts of scale"
     )
+    parser.add_argument("--ranks", default="2,4,8,16", help="the numbers of ranks in scale")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")

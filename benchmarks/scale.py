@@ -26,7 +26,6 @@ from onward import Callback, Trainer, TrainingConf, TrainState, setup
 from onward.distributed import World
 from onward.distributed.fsdp import shard
 
-RANKS = (2, 4, 8, 16)
 LAYOUTS = ("replicas", "FSDP2", "rank_invariant")
 WIDTH, STEPS, LOGGED, SAVED = 64, 14, 8, 11
 NEVER = 10**6
@@ -182,7 +181,7 @@ def scale(options):
 
     layouts = options.only.split(",") if options.only else LAYOUTS
     results, by_ranks = torch.multiprocessing.get_context("fork").SimpleQueue(), []
-    for ranks in RANKS:
+    for ranks in (sizes := [*map(int, options.ranks.split(","))]):
         with tempfile.TemporaryDirectory() as folder:
             arguments = (ranks, folder, layouts, results)
             torch.multiprocessing.start_processes(
@@ -199,7 +198,7 @@ def scale(options):
         "all opened": "files opened by all",
         "all json": "bytes of JSON read by all",
     }
-    print(f"{'ranks':54}", *(f"{ranks:>11}" for ranks in RANKS))
+    print(f"{'ranks':54}", *(f"{ranks:>11}" for ranks in sizes))
     for case in by_ranks[0]:
         for key, name in rows.items():
             if any(counts := [found[case][key] for found in by_ranks]):

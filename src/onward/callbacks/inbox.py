@@ -1,13 +1,47 @@
 """What callbacks have asked for, until the loop takes it."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from onward.callbacks.histograms import ShardBins, add_up
 from onward.distributed import World, invariance
 from onward.errors import some, warn
 from onward.metrics.scalars import Scalar
 from onward.runfolder.media import Kind, Media
+
+
+class _Number(NamedTuple):
+    """What some ranks have logged under one key."""
+
+    first: float
+    total: float
+    ranks: int
+    alike: bool
+
+    def joined(self, other: "_Number") -> "_Number":
+        # As text, one NaN equals another.
+        same = self.first == other.first or repr(self.first) == repr(other.first)
+        alike = same and self.alike and other.alike
+        return _Number(self.first, self.total + other.total, self.ranks + other.ranks, alike)
+
+    def mean(self) -> float:
+        return self.first if self.alike else self.total / self.ranks
+
+
+class _Logged(NamedTuple):
+    numbers: dict[Any, _Number]
+    shards: dict[str, ShardBins]
+    stop_requested: bool
+
+    def joined(self, other: "_Logged") -> "_Logged":
+        numbers, shards = dict(self.numbers), dict(self.shards)
+        for key, number in other.numbers.items():
+            numbers[key] = numbers[key].joined(number) if key in numbers else number
+        for name, shard in other.shards.items():
+            first = shards.setdefault(name, shard)
+            if first is not shard:
+                shards[name] = ShardBins(name, add_up([first.bins, shard.bins]), first.whole_size)
+        return _Logged(numbers, shards, self.stop_requested or other.stop_requested)
 
 
 class Inbox:
@@ -24,27 +58,19 @@ class Inbox:
         """The numbers that all ranks logged since the last call, and whether any has asked to stop.
         Where they agree on a value, it is exact. The media then wait for `take_media`."""
         mine, self.logged = self.logged, {}
-        numbers, shards = {}, []
+        own = _Logged({}, {}, self.stop_requested)
         for key, item in mine.items():
             if isinstance(item, Media):
                 self._media.append(item)
             elif isinstance(item, ShardBins):
-                shards.append(item)
+                own.shards[item.name] = item
             else:
-                numbers[key] = item
-        everyone = world.gather((numbers, shards, self.stop_requested))
-        self._media += _histograms((s for _, theirs, _ in everyone for s in theirs), world)
-        by_key: dict[str, list[float]] = {}
-        for logged, _, _ in everyone:
-            for name, value in logged.items():
-                by_key.setdefault(name, []).append(value)
+                own.numbers[key] = _Number(item, item, 1, alike=True)
+        numbers, shards, stop_requested = world.combine(lambda: own, _Logged.joined)
+        self._media += _histograms(shards.values(), world)
         if invariance.is_required():
-            _warn_if_they_differ(by_key)
-        means = {
-            key: values[0] if len(set(values)) == 1 else sum(values) / len(values)
-            for key, values in by_key.items()
-        }
-        return means, any(stop for _, _, stop in everyone)
+            _warn_if_they_differ(numbers)
+        return {key: number.mean() for key, number in numbers.items()}, stop_requested
 
     def take_media(self) -> list[Media]:
         """This rank's own, and the histograms of tensors that are sharded over all."""
@@ -52,10 +78,10 @@ class Inbox:
         return media
 
 
-def _warn_if_they_differ(by_key: dict[str, list[float]]) -> None:
-    """Measured times are never the same. As text, one NaN equals another."""
-    untimed = (key for key in by_key if not key.startswith("performance/"))
-    if keys := [key for key in untimed if len({*map(repr, by_key[key])}) > 1]:
+def _warn_if_they_differ(numbers: dict[str, _Number]) -> None:
+    """Measured times are never the same."""
+    untimed = (key for key in numbers if not key.startswith("performance/"))
+    if keys := [key for key in untimed if not numbers[key].alike]:
         warn(
             f"The ranks log different values for {some(keys, 3)}, so their mean isn't "
             "rank_invariant. Return such a figure from loss_fn, or use a Metric."
@@ -63,12 +89,9 @@ def _warn_if_they_differ(by_key: dict[str, list[float]]) -> None:
 
 
 def _histograms(shards: Iterable[ShardBins], world: World) -> Iterator[Media]:
-    by_name = defaultdict(list)
     for shard in shards:
-        by_name[shard.name].append(shard)
-    for name, parts in by_name.items():
-        bins = add_up(part.bins for part in parts)
-        if bins.size == parts[0].whole_size:
+        name, bins = shard.name, shard.bins
+        if bins.size == shard.whole_size:
             yield Media("histogram", name, bins.histogram().encode())
         elif world.size > 1:  # A rank that is failing takes its inbox alone.
             warn(

@@ -30,7 +30,9 @@ class Windows:
         return bool(self._means[window].sums)
 
     def state_dict(self) -> list[Any]:
-        return self._world.gather({name: dict(means.sums) for name, means in self._means.items()})
+        """Every rank's sums, on rank 0, which saves them."""
+        own = {name: dict(means.sums) for name, means in self._means.items()}
+        return self._world.gather_on_first(lambda: own)
 
     def load_state_dict(self, by_rank: Sequence[Mapping[str, Any]]) -> None:
         for name in self._means:

@@ -61,5 +61,5 @@ class Means:
 
     def take(self, world: World) -> dict[str, float]:
         """The means over all ranks, whichever keys each has. The sums then start again."""
-        sums, self.sums = Means.of(world.gather(self.sums)).sums, {}
+        sums, self.sums = world.combine(lambda: self.sums, lambda *pair: Means.of(pair).sums), {}
         return {key: total / count for key, (total, count) in sums.items() if count}
