@@ -3,18 +3,20 @@
 import torch
 from torch import nn
 
+from onward.distributed.rendezvous import join_alone
 from onward.distributed.world import World, timeout_for_new_groups
 
 
-def shard(model: nn.Module, device: torch.device) -> nn.Module:
+def shard(model: nn.Module, device: torch.device, *, even_alone: bool = False) -> nn.Module:
     """Apply `fully_shard` to each block in the model's outermost ModuleList or Sequential, and
     then to the whole, so that only one block's weights are gathered at a time."""
-    if (ranks := World().size) == 1:
+    if World().size == 1 and not even_alone:
         return model.to(device)
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(device.type, (ranks,))
+    join_alone(device)
+    mesh = init_device_mesh(device.type, (World().size,))
     if timeout := timeout_for_new_groups():  # Where torch has made a group for it.
         mesh.get_group().set_timeout(timeout)
     uses = [id(weight) for _, weight in model.named_parameters(remove_duplicate=False)]

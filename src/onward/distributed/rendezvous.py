@@ -60,6 +60,15 @@ def part_from_other_runs(run_dir: object) -> None:
         )
 
 
+def join_alone(device: torch.device) -> None:
+    """Give a lone process a group of its own, as a mesh needs."""
+    if not is_joined():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+        atexit.register(_leave)
+
+
 def _join_ranks(device: torch.device, timeout: timedelta | None) -> None:
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         if os.environ["WORLD_SIZE"] == "1":

@@ -152,7 +152,8 @@ class Evaluator:
             hooks.call("on_validation_start")
             for turn in rounds:
                 offset = turn.microbatch.offset if turn.microbatch is not None else 0
-                with invariance.at_batch((self._state.step, number, offset)):
+                place = (self._state.step, number, offset) if turn.size else invariance.TRIAL
+                with invariance.at_batch(place):
                     unread += ((offset, measured) for measured in self._validate_one(turn))
                 read(leaving=_MOST_UNREAD)
         read(leaving=0)

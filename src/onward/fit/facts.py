@@ -73,10 +73,10 @@ def setting_of(run: Run) -> dict[str, Any]:
 
 def _layout(run: Run) -> str | None:
     """The shapes of the DTensors' meshes, and a hash of how each is cut."""
-    if run.conf.rank_invariant:
-        return None
     modules = replicated_modules(run.state).values()
     sharded: list[Any] = [p for module in modules for p in module.parameters() if is_sharded(p)]
+    if sharded and run.conf.rank_invariant:
+        return "sharded"
     meshes = sorted({"x".join(map(str, p.device_mesh.shape)) for p in sharded})
     cuts = [[getattr(kind, "dim", -1) for kind in p.placements] for p in sharded]
     return f"mesh {'+'.join(meshes)} ({digest(cuts)[:6]})" if sharded else None

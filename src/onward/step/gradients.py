@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from onward.distributed import is_sharded
+from onward.distributed import invariance, is_sharded
 from onward.distributed.shards import local
 from onward.metrics.scalars import Scalar
 from onward.torchutil.private import multiply_each
@@ -26,6 +26,9 @@ def norm(gradients: Sequence[torch.Tensor], device: torch.device) -> torch.Tenso
     total = torch.nn.utils.get_total_norm(plain) if plain else torch.zeros((), device=device)
     if len(plain) == len(gradients):
         return total
+    if invariance.is_required():  # Sums over shards would round by their number.
+        wholes = (cast(Any, gradient).to(device).full_tensor() for gradient in gradients)
+        return torch.nn.utils.get_total_norm([*map(torch.linalg.vector_norm, wholes)])
     by_layout: dict[Any, list[Any]] = {}
     for gradient in gradients:
         if is_sharded(sharded := cast(Any, gradient)):

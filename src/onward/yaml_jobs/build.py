@@ -33,19 +33,23 @@ _USE_RANKS = (
 )
 
 
-def build_job(config: DictConfig) -> Job:
+def build_job(config: DictConfig, *, to_train: bool = True) -> Job:
     """Seed, then call the config's `build` function, or else make its parts by `_target_`."""
     for folder in (str(Path.cwd()), config.code_dir):
         if folder is not None and (folder := str(Path(folder).expanduser())) not in sys.path[:2]:
             sys.path.insert(0, folder)
     device = setup(config.training)
 
+    # FSDP2 may order a backward pass's sums in its own way, so one rank must use it too.
+    even_alone = to_train and config.training.rank_invariant
+    is_sharded = config.shard and (World().size > 1 or even_alone)
+
     def place(model: nn.Module) -> nn.Module:
         """Call this before making the optimizer: sharding replaces the parameters."""
-        if config.shard and World().size > 1:
-            model = shard(model, device)
+        if is_sharded:
+            model = shard(model, device, even_alone=True)
         materialise([model], (), device, config.training.seed)
-        return model if config.shard and World().size > 1 else model.to(device)
+        return model if is_sharded else model.to(device)
 
     build = _from_targets if config.build is None else find(config.build, "build")
     with explaining_absent_ranks(_USE_RANKS):

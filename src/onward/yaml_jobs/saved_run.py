@@ -57,7 +57,7 @@ def _load_run(run: Path, weights: str, overrides: Sequence[str]) -> tuple[Job, D
     if not Store(run).checkpoints():
         locate(run)  # This says so, before the data is loaded for nothing.
     keep_apart()  # Under srun, each task may have been given another run.
-    job = build_job(config)
+    job = build_job(config, to_train=False)
     # Only now, since a live run may prune a checkpoint while the data loads.
     state, checkpoint = job.state, locate(run, best=weights == "best")
     if state.extras:  # The loss may use them. Otherwise the optimizer's state can stay on disk.

@@ -236,9 +236,14 @@ class StreamFeed:
                 items = self._reader.take(1)
             self._restored = False
             self._shares.compare(items)
-        _seed(batching, epoch.epoch, index + 1, self._shares.rank or 0)
         wanted = self._shares.wanted(batching)
-        items += self._reader.take(wanted - len(items))
+        # Outside training a step has a batch for each rank, so there each batch has its own seed.
+        parts = 1 if batching.training or self._shares.per_rank else batching.batches
+        for part in range(1, parts + 1):
+            _seed(batching, epoch.epoch, index * parts + part, self._shares.rank or 0)
+            items += self._reader.take(wanted * part // parts - len(items))
+            if len(items) < wanted * part // parts:
+                break
         if self._data.drop_last:
             unit = wanted if batching.training else batching.batch_size
             del items[len(items) - len(items) % unit :]

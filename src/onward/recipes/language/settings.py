@@ -57,7 +57,8 @@ def adamw(config: Any, model: nn.Module) -> torch.optim.AdamW:
         lr=number(config, "optimizer.lr"),
         betas=(first, second),
         weight_decay=number(config, "optimizer.weight_decay"),
-        fused=True,
+        # On a CPU, the fused kernel rounds a shard otherwise than the whole.
+        fused=not (config.shard and config.training.rank_invariant),
     )
 
 

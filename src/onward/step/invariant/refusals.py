@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from onward.conf import TrainingConf
 from onward.distributed import is_sharded
 from onward.distributed.shards import local
+from onward.distributed.spread import is_tensor_parallel
 from onward.errors import InputError
 from onward.state.inventory import replicated_modules
 from onward.state.train_state import TrainState
@@ -34,13 +35,13 @@ def refuse_what_is_not_invariant(state: TrainState, conf: TrainingConf, ranks: i
             "there are ranks. Use BatchNorm, which normalises over one."
         )
     if shards := [parameter for parameter in modules.parameters() if is_sharded(parameter)]:
-        _refuse_other_meshes(shards, ranks)
+        _refuse_other_meshes(modules, shards)
         for optimizer in by_name(state.optimizer).values():
             _refuse_what_shards_change(optimizer)
 
 
-def _refuse_other_meshes(shards: list[Any], ranks: int) -> None:
-    if any(shard.device_mesh.shape != (ranks,) for shard in shards):
+def _refuse_other_meshes(modules: nn.Module, shards: list[Any]) -> None:
+    if is_tensor_parallel([modules]) or any(it.device_mesh.ndim > 1 for it in shards):
         raise InputError(
             "rank_invariant doesn't cover tensor parallelism or hybrid sharding, whose sums torch "
             f"orders by the mesh. Use fully_shard on a mesh of one dimension, {_OR_REPLICAS}"
@@ -63,7 +64,7 @@ def _refuse_what_shards_change(optimizer: Any) -> None:
             f"{type(optimizer).__name__} gives other bits for a parameter's shards than for the "
             "whole, as fused kernels on a CPU do and optimizers that look at whole matrices, or it "
             "can't be tried apart from the run. For rank_invariant, use one such as torch's AdamW "
-            f"on float32 parameters, {_OR_REPLICAS}"
+            f"on float32 parameters with fused=False, {_OR_REPLICAS}"
         )
 
 
