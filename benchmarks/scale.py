@@ -70,6 +70,8 @@ class Meter:
             return
         if arguments[2] & (os.O_WRONLY | os.O_RDWR):
             self._totals["written"] += 1
+            # Some of the others are also written by the clock, so their count varies.
+            self._totals["saved"] += "/checkpoints/" in path
         elif Path(path).is_file():
             self._totals["opened"] += 1
             if path.endswith(".json"):

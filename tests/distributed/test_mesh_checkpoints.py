@@ -63,8 +63,10 @@ def laid_out(layout, line=None, grid=None):
     return model
 
 
-def state_of(model):
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.1, foreach=False)
+def state_of(model, *, adam=False):
+    """Adam has many operations, and DTensor takes long to plan each for each shape."""
+    weights = model.parameters()
+    optimizer = torch.optim.Adam(weights, 0.1) if adam else torch.optim.SGD(weights, 0.25, 0.5)
     return TrainState(model, optimizer, average=WeightAverage(model, 0.5))
 
 
@@ -136,8 +138,8 @@ def test_a_checkpoint_moves_between_layouts(tmp_path):
 
         state = states["tp"]
         term = DTensor.from_local(torch.ones(5), mesh[0], [Partial()])
-        state.optimizer.state[state.model.norm.weight]["exp_avg"] = term
-        with pytest.raises(InputError, match="exp_avg can't be saved: it is a partial sum"):
+        state.optimizer.state[state.model.norm.weight]["momentum_buffer"] = term
+        with pytest.raises(InputError, match="buffer can't be saved: it is a partial sum"):
             state.save_checkpoint(tmp_path / "partial")
 
         states["fsdp"].save_checkpoint(damaged := tmp_path / "damaged")
@@ -184,7 +186,7 @@ def fit(run_dir, layout, steps, *mesh, **options):
     conf = TrainingConf(max_steps=steps, batch_size=2, grad_agg_freq=4, device="cpu")
     conf.save_frozen_once = True
     setup(conf)
-    state, examples = state_of(model := laid_out(layout, *mesh)), Examples()
+    state, examples = state_of(model := laid_out(layout, *mesh), adam=True), Examples()
     for frozen in (model.words, model.norm, model.down, model.head):
         frozen.requires_grad_(False)
     state.extras["examples"] = examples

@@ -20,7 +20,7 @@ def test_twice_the_ranks_cost_each_rank_little_more(tmp_path):
     two, four = count(2), count(4)
     for (layout, event), counts in four.items():
         fewer = two[layout, event]
-        for key in ("collectives", "written", "opened"):
+        for key in ("collectives", "saved", "opened"):
             assert counts[key] == fewer[key], (layout, event, key)
         # A gather of all by all takes 26,000, and a start has two.
         if most := {"log line": 10_000, "save": 20_000, "resume": 75_000}.get(event):
@@ -28,7 +28,7 @@ def test_twice_the_ranks_cost_each_rank_little_more(tmp_path):
     further = {
         (layout, event): (four[layout, event][key] - two[layout, event][key]) / 2
         for layout in ("replicas", "FSDP2")
-        for event, key in (("save", "all written"), ("resume", "all opened"))
+        for event, key in (("save", "all saved"), ("resume", "all opened"))
     }
     assert further == {
         ("replicas", "save"): 1,

@@ -13,9 +13,9 @@ def note_data_ranks(contents: Contents) -> None:
 
 def saved_data_ranks(checkpoint: Checkpoint) -> list[int]:
     """The `data_ranks` of the checkpoint's rank 0."""
-    everyone = [*range(checkpoint.manifest.ranks)]
-    saved = checkpoint.read(DATA_RANKS) if DATA_RANKS in checkpoint.sections() else everyone
-    return saved if len(saved) < len(everyone) else everyone
+    if DATA_RANKS in checkpoint.sections():
+        return [*checkpoint.read(DATA_RANKS)]
+    return [*range(checkpoint.manifest.ranks)]
 
 
 def saved_rank(checkpoint: Checkpoint, world: World) -> int:
