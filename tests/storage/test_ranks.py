@@ -62,7 +62,8 @@ def test_two_ranks_resume_on_empty_machines(store, tmp_path, model):
     assert on_machines(2, tmp_path, lambda rank: fit(store.url())) == expected
     support.assert_same_run(store.copy_to(tmp_path / "copy"), tmp_path / "local")
     assert store.steps() == [8, 16, 18] and not store.leftovers()
-    own = [it for it in store.requests if "09/" in it.path and "00001.safetensors" in it.path]
+    file = "00001.safetensors" if model is sharded else "00001.json"
+    own = [it for it in store.requests if "09/" in it.path and file in it.path]
     assert len(own) == 1
 
 

@@ -33,7 +33,7 @@ from onward.step.stepper import Stepper
 from onward.step.tensor_parallel import allow_plain_beside_parts
 from onward.torchutil.modules import Buffers
 from onward.torchutil.optimizers import by_name, parameters_of, turns_of
-from onward.weights import load_weights
+from onward.weights.loading import load_weights_together
 
 
 def bring_to_first_step(
@@ -91,7 +91,7 @@ def bring_to_first_step(
 def _initialise_weights(plan: Plan, world: World) -> None:
     state = plan.state
     if plan.init_from is not None and plan.fork_from is None and state.step == 0:
-        state.record.set(load_weights(state.model, plan.init_from))
+        state.record.set(load_weights_together(state.model, plan.init_from))
     if world.size > 1:
         held = [p for item in by_name(state.optimizer).values() for p in parameters_of(item)]
         modules, names = nn.ModuleList(replicated_modules(state).values()), plan.inventory().names
