@@ -25,6 +25,7 @@ from benchmarks.measure import quietly
 from onward import Callback, Trainer, TrainingConf, TrainState, setup
 from onward.distributed import World
 from onward.distributed.fsdp import shard
+from onward.distributed.tree import Exchange
 
 LAYOUTS = ("replicas", "FSDP2", "rank_invariant")
 WIDTH, STEPS, LOGGED, SAVED = 64, 14, 8, 11
@@ -40,6 +41,7 @@ class Meter:
         for name, method in vars(World).items():
             if inspect.isfunction(method) and not name.startswith("_"):
                 setattr(World, name, self._as_one_collective(method))
+        Exchange._swap = self._as_one_collective(Exchange._swap)
         real = safetensors.safe_open  # It opens files without telling Python.
 
         def safe_open(path, **options):

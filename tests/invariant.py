@@ -1,6 +1,7 @@
 """Comparing runs with rank_invariant between numbers of ranks, byte for byte."""
 
 import warnings
+from hashlib import sha256
 
 import ranks
 import support
@@ -11,14 +12,14 @@ from onward.torchutil.tree import leaves
 
 
 def bits_of(trainer):
-    """Everything that training has changed. As bytes, so that -0.0 isn't 0.0."""
+    """Everything that training has changed. By its bytes, so that -0.0 isn't 0.0."""
     state, found = trainer.state, {}
     optimizers = [item.state_dict()["state"] for _, item in leaves(state.optimizer)]
     average = state.average and state.average.state_dict()
     for path, leaf in leaves([state.model.state_dict(), optimizers, average]):
         if torch.is_tensor(leaf) and "hours" not in path:
             whole = leaf.full_tensor() if is_sharded(leaf) else leaf
-            found[path] = bytes(whole.flatten().contiguous().view(torch.uint8).tolist())
+            found[path] = sha256(whole.flatten().contiguous().view(torch.uint8).numpy()).digest()
     return found
 
 

@@ -174,6 +174,21 @@ def wide(run_dir):
     return trainer
 
 
+class Large(nn.Module):
+    """Gradients of over 1 MiB are used in place. Two of these are views of the same memory."""
+
+    def __init__(self):
+        super().__init__()
+        self.twins = nn.ParameterList(torch.randn(2**18) for _ in range(2))
+        self.rare = nn.Parameter(torch.randn(600, 300, dtype=torch.complex64).T)
+
+    def forward(self, x):
+        rare = (self.rare * x.sum()).abs().mean() if x[0, 0] > 0.5 else 0
+        return ((self.twins[0].view(-1, 4) + self.twins[1].view(-1, 4)) @ x.T).std(0)[
+            :, None
+        ] + rare
+
+
 def as_on_a_gpu(run_dir):
     take_the_gpus_paths(pytest.MonkeyPatch())
     return job(run_dir, loss_fn=with_token_weights, grad_clip_max_norm=0.5, on_nonfinite="skip")
@@ -185,6 +200,7 @@ JOBS = {
     "float16 that overflows": partial(job, amp=True, amp_init_scale=2.0**19),
     "buffers": partial(job, model=normed, data=toy.Noisy(32), callbacks=[SpikeGuard()]),
     "unused parameters, of several dtypes": partial(job, model=Branches),
+    "large parameters": partial(job, model=Large, max_steps=2),
     "two losses": gan,
     "two optimizers": partial(job, optimizer=two_optimizers, cosine=False),
     "an optimizer's hook that draws": partial(job, optimizer=with_a_noisy_hook),
@@ -229,7 +245,10 @@ def test_the_overflow_that_is_compared_has_happened(outcomes):
     assert "'train/skipped_steps': 0" not in log and "train/grad" not in log
 
 
-@pytest.mark.parametrize("options", [{"model": Branches}, {"loss_fn": with_token_weights}])
+@pytest.mark.parametrize(
+    "options",
+    [{"model": Branches}, {"loss_fn": with_token_weights}],
+)
 def test_it_trains_as_an_ordinary_run_does(tmp_path, options):
     def main(rank):
         for flag in (True, False):
@@ -242,6 +261,17 @@ def test_it_trains_as_an_ordinary_run_does(tmp_path, options):
         weights.pop("narrow", None)  # bfloat16 rounds too coarsely to compare.
     torch.testing.assert_close(ours, usual, rtol=1e-3, atol=1e-4)
     torch.testing.assert_close(our_log, usual_log, rtol=1e-3, atol=1e-4)
+
+
+def test_large_gradients_are_those_of_one_pass_over_the_whole_step():
+    """Plain accumulation is no reference here: it adds twice to the memory that the twins share."""
+    model, x = Large(), torch.randn(6, 4).abs() + 1
+    expected = torch.autograd.grad(
+        sum(model(row[None]).sum() for row in x) / 6, [*model.parameters()]
+    )
+    settings = {"max_steps": 1, "batch_size": 1, "grad_agg_freq": 6, "rank_invariant": True}
+    toy.dial(x, lambda model, x: model(x).sum(), model=model, **settings).fit()
+    torch.testing.assert_close([weight.grad for weight in model.parameters()], [*expected])
 
 
 def test_running_statistics_are_those_of_each_steps_first_batch():

@@ -85,6 +85,7 @@ def test_shards_go_on_with_other_ranks_and_agree_with_the_whole_model(outcomes, 
     ranks.results(2, interrupted)
     moved = ranks.results(4, lambda rank: invariant.finish(sharded_job, tmp_path / "moved"))[0]
     assert moved == outcomes["clipping and buffers"][1, 0]
+    assert ranks.results(1, lambda rank: sharded_job(tmp_path / "moved").replay(1))[0].matches
     job(tmp_path / "whole", model=normed, grad_clip_max_norm=0.5).fit()
     logs = support.read_log(tmp_path / "moved"), support.read_log(tmp_path / "whole")
     torch.testing.assert_close(*logs, rtol=1e-5, atol=1e-5)
@@ -295,9 +296,9 @@ class PeakMemory(TorchDispatchMode):
 
 def test_a_rank_holds_few_copies_of_the_gradient():
     def copies(batches):
-        model = nn.Sequential(*(nn.Linear(128, 128) for _ in range(8)))
+        model = nn.Sequential(nn.Linear(512, 512), nn.Linear(512, 256), nn.Linear(256, 256))
         settings = {"rank_invariant": True, "batch_size": 1, "grad_agg_freq": batches, "lr": 0}
-        data = torch.ones(batches, 128)
+        data = torch.ones(batches, 512)
         trainer = toy.dial(data, lambda m, x: m(x).sum(), model=model, max_steps=2, **settings)
         with PeakMemory() as memory:
             trainer.fit()

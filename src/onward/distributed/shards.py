@@ -24,3 +24,11 @@ def like(sharded: Any, part: torch.Tensor) -> torch.Tensor:
         part, sharded.device_mesh, sharded.placements, shape=sharded.shape, stride=sharded.stride()
     )
     return made
+
+
+def gathered(tensor: Any) -> torch.Tensor:
+    """All of it, on every rank, even if FSDP2 has offloaded its shards."""
+    if not is_sharded(tensor):
+        return local(tensor)
+    whole: torch.Tensor = tensor.detach().to(tensor.device_mesh.device_type).full_tensor()
+    return whole

@@ -16,8 +16,8 @@ from onward.callbacks.run import Run
 from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.shared_check import verify_together
 from onward.data.feed import Feed, open_feed
-from onward.distributed import World
-from onward.distributed.shards import local
+from onward.distributed import World, invariance
+from onward.distributed.shards import gathered, local
 from onward.errors import CheckpointError, warn
 from onward.fit.facts import changes_between, identity_of
 from onward.fit.plan import Plan
@@ -89,6 +89,7 @@ def begin_attempt(
     damaged: Mapping[Path, str],
     checkpoint: Checkpoint | None,
     *,
+    initial_weights: str | None,
     idle: bool,
 ) -> AttemptFile | None:
     """On rank 0, note this start, and make the folder match the step that the run starts from.
@@ -103,7 +104,7 @@ def begin_attempt(
     attempt = Attempt(run.step, run.step, run.max_steps, run.world_size, str(run.device))
     attempt.log_reached, attempt.lines_left = history.log_reached, history.lines_left
     if checkpoint is None:
-        attempt.initial_weights = digest_of_weights(run.state)
+        attempt.initial_weights = initial_weights
         _warn_about_other_weights(folder, attempt, sharded=has_shards(run.state))
     last = history.last_attempt
     counts = not (idle and last and last.ended_the_run) or bool(history.doubts)
@@ -138,7 +139,11 @@ def begin_attempt(
 
 
 def digest_of_weights(state: TrainState) -> str:
-    return digest([local(parameter) for parameter in state.model.parameters()])
+    """Every rank calls this. It is of the rank's own shards, except with rank_invariant."""
+    parameters = [*state.model.parameters()]
+    if invariance.is_required() and has_shards(state):
+        return digest([digest(gathered(parameter)) for parameter in parameters])
+    return digest([*map(local, parameters)])
 
 
 def _warn_about_other_weights(folder: RunFolder, now: Attempt, *, sharded: bool) -> None:

@@ -20,7 +20,14 @@ from onward.data.feed import open_feed
 from onward.distributed import World
 from onward.distributed.mesh import data_world
 from onward.errors import CheckpointError, shown
-from onward.fit.facts import OPTIONAL, changes_between, changes_of_setting, identity_of, setting_of
+from onward.fit.facts import (
+    OPTIONAL,
+    changes_between,
+    changes_of_setting,
+    identity_of,
+    saved_setting,
+    setting_of,
+)
 from onward.fit.fork_source import run_of
 from onward.fit.next_data import NextData
 from onward.fit.plan import Plan
@@ -176,7 +183,8 @@ class Fork:
         if checkpoint is None:
             return
         loop = checkpoint.read("run")
-        moved = changes_of_setting(loop["setting"], setting_of(run), run.step)
+        now = setting_of(run)
+        moved = changes_of_setting(saved_setting(checkpoint, now), now, run.step)
         self._changes += map(_sentence, moved)
         if (length := loop["progress"]["max_steps"]) not in (None, run.max_steps) and run.max_steps:
             self._changes.append(f"The run's length was {length} steps and is now {run.max_steps}.")

@@ -250,12 +250,20 @@ def _take_over(
     """The first change to the folder, once the state has proved that it can be saved."""
     run, trial = run_state.run, run_state.capture(trial=True)
     file: AttemptFile | None = None
+    weights = folder_start.digest_of_weights(run.state) if checkpoint is None else None
 
     def prepare() -> None:
         nonlocal file
         idle = run_state.progress.is_idle
         file = folder_start.begin_attempt(
-            folder, run, run_state.log, config, damaged, checkpoint, idle=idle
+            folder,
+            run,
+            run_state.log,
+            config,
+            damaged,
+            checkpoint,
+            initial_weights=weights,
+            idle=idle,
         )
 
     world, log = run_state.world, run_state.log

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from onward.distributed import invariance, is_sharded
-from onward.distributed.shards import local
+from onward.distributed.shards import gathered, local
 from onward.metrics.scalars import Scalar
 from onward.torchutil.private import multiply_each
 
@@ -27,8 +27,8 @@ def norm(gradients: Sequence[torch.Tensor], device: torch.device) -> torch.Tenso
     if len(plain) == len(gradients):
         return total
     if invariance.is_required():  # Sums over shards would round by their number.
-        wholes = (cast(Any, gradient).to(device).full_tensor() for gradient in gradients)
-        return torch.nn.utils.get_total_norm([*map(torch.linalg.vector_norm, wholes)])
+        norms = [torch.linalg.vector_norm(gathered(gradient)) for gradient in gradients]
+        return torch.nn.utils.get_total_norm(norms)
     by_layout: dict[Any, list[Any]] = {}
     for gradient in gradients:
         if is_sharded(sharded := cast(Any, gradient)):

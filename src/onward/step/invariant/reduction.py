@@ -7,18 +7,18 @@ from torch import Tensor
 
 from onward.distributed import World
 from onward.distributed.mesh import data_group
-from onward.distributed.tree import TreeSum
+from onward.distributed.tree import Exchange, TreeSum
 from onward.distributed.world import broadcast_from_first
 from onward.metrics.scalars import Means
-from onward.step.invariant.flat import FlatLayout, layouts_for
+from onward.step.invariant.flat import FlatGradients
 from onward.step.loss import Measured
 from onward.step.reduction import Reduction
 from onward.step.tally import Share, Tally
 from onward.torchutil.modules import Buffers
 
 
-class Report(NamedTuple):
-    """What a rank tells the others of its batches."""
+class _Report(NamedTuple):
+    """Of the batches of some ranks."""
 
     batches: list[tuple[int, float, dict[str, float]]]
     """The offset, the weight and the figures of each."""
@@ -26,6 +26,10 @@ class Report(NamedTuple):
     videos: int
     unused: set[int]
     """The numbers of the parameters for which none of them had a gradient."""
+
+    def joined(self, other: "_Report") -> "_Report":
+        counts = self.images + other.images, self.videos + other.videos
+        return _Report(self.batches + other.batches, *counts, self.unused & other.unused)
 
 
 class FixedOrder(Reduction):
@@ -56,21 +60,25 @@ class FixedOrder(Reduction):
         if self._world.size > 1:
             broadcast_from_first(self._buffers)
 
-    def _add_up_figures(self, tally: Tally, unused: set[int]) -> list[Report]:
+    def _add_up_figures(self, tally: Tally, unused: set[int]) -> tuple[int, set[int]]:
+        """Returns the step's number of batches, and the parameters that all leave `unused`."""
         tally.read()
-        own = [(offset, it.weight, it.figures) for offset, size, it in tally.batches if size]
-        reports: list[Report] = self._world.gather(Report(own, tally.images, tally.videos, unused))
-        means, total, whole_weight = Means(), 0.0, 0.0
-        batches = (batch for report in reports for batch in report.batches)
-        for _, weight, figures in sorted(batches, key=lambda batch: batch[0]):
-            total += Measured(weight, figures).add_to(means)
-            whole_weight += weight
-        tally.cover_all_ranks(total, whole_weight)
-        tally.images = sum(report.images for report in reports)
-        tally.videos = sum(report.videos for report in reports)
-        # The log adds up the ranks' means. With all of them on one rank, that rounds nothing.
-        tally.means = means if self._world.rank == 0 else Means()
-        return reports
+        batches = [(offset, it.weight, it.figures) for offset, size, it in tally.batches if size]
+        own = _Report(batches, tally.images, tally.videos, unused)
+        # The log adds up the ranks' means. With all of them on rank 0, that rounds nothing.
+        tally.means = Means()
+
+        def add_up(whole: _Report) -> tuple[Any, ...]:
+            total, whole_weight = 0.0, 0.0
+            for _, weight, figures in sorted(whole.batches, key=lambda batch: batch[0]):
+                total += Measured(weight, figures).add_to(tally.means)
+                whole_weight += weight
+            return total, whole_weight, whole.images, whole.videos, len(whole.batches), whole.unused
+
+        sums = self._world.combine(lambda: own, _Report.joined, add_up)
+        total, weight, tally.images, tally.videos, count, unused = sums
+        tally.cover_all_ranks(total, weight)
+        return count, unused
 
 
 class FixedOrderReplicas(FixedOrder):
@@ -79,31 +87,25 @@ class FixedOrderReplicas(FixedOrder):
     def __init__(self, world: World, buffers: Buffers, *, exclusive: bool) -> None:
         super().__init__(world, buffers, exclusive=exclusive, sharded=False)
         self._group = data_group()
-        self._trainable: list[Tensor] = []
-        self._known: list[Any] = []
-        self._layouts: list[FlatLayout] = []
+        self._known: list[Any] | None = None
 
     def begin(self, parameters: Sequence[Tensor]) -> None:
         super().begin(parameters)
         # A callback may change between steps which of them are trainable, or resize one.
         self._trainable = [*{id(p): p for p in parameters if p.requires_grad}.values()]
         if (known := [(id(p), p.shape, p.dtype) for p in self._trainable]) != self._known:
-            self._known, self._layouts = known, layouts_for(self._trainable, self._world.size)
-        self._sums = [TreeSum() for _ in self._layouts]
-        self._unused = {*range(len(self._trainable))}
+            self._known, self._gradients = known, FlatGradients(self._trainable)
+            self._exchange = Exchange(self._gradients.like, self._group)
+        self._sum, self._unused = TreeSum(), {*range(len(self._trainable))}
 
     def accumulate(self, share: Share | None) -> None:
         super().accumulate(share)
         self._unused = {number for number in self._unused if self._trainable[number].grad is None}
-        for layout, tree in zip(self._layouts, self._sums, strict=True):
-            tree.add(layout.take_gradients())
+        self._sum.add(self._gradients.take())
 
     def finish(self, share: Share | None, tally: Tally) -> None:
         if tally.batches:
             self.accumulate(share)
-        reports = self._add_up_figures(tally, self._unused)
-        counts = [len(report.batches) for report in reports]
-        unused = set.intersection(*(report.unused for report in reports))
-        for layout, tree in zip(self._layouts, self._sums, strict=True):
-            layout.give_gradients(tree.total_over_ranks(counts, layout.like, self._group), unused)
+        batches, unused = self._add_up_figures(tally, self._unused)
+        self._gradients.give(self._exchange.total(self._sum, batches), unused)
         self._keep_the_first_buffers()

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from onward.distributed import World
-from onward.distributed.tree import TreeSum, flat_collective
+from onward.distributed.tree import TreeSum
 from onward.errors import InputError
 from onward.step.invariant.communication import CommunicationGuard
 from onward.step.invariant.reduction import FixedOrder
@@ -51,9 +51,9 @@ class FixedOrderShards(FixedOrder):
             parameter.grad = None
 
     def finish(self, share: Share | None, tally: Tally) -> None:
-        rounds, reports = len(tally.batches), self._add_up_figures(tally, set())
-        real = sum(len(report.batches) == rounds for report in reports)  # The others are dummies.
-        self._run_round(share, real, is_last=True)
+        batches, _ = self._add_up_figures(tally, set())
+        earlier = (len(tally.batches) - 1) * self._world.size
+        self._run_round(share, batches - earlier, is_last=True)  # Any other ranks have dummies.
         self._keep_the_first_buffers()
 
     def _run_round(self, share: Share | None, batches: int, *, is_last: bool) -> None:
@@ -85,7 +85,7 @@ class _AllGather(_Collective):
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False
     ) -> Any:
         with self._guard.allowing():
-            return flat_collective("all_gather")(output_tensor, input_tensor, group, async_op)
+            return _flat_collective("all_gather")(output_tensor, input_tensor, group, async_op)
 
 
 class _Block(_Collective):
@@ -104,7 +104,7 @@ class _Block(_Collective):
         self, output_tensor: Tensor, input_tensor: Tensor, group: Any, op: Any, **options: Any
     ) -> Any:
         if self.batches is None:
-            reduce_scatter = flat_collective("reduce_scatter")
+            reduce_scatter = _flat_collective("reduce_scatter")
             return reduce_scatter(output_tensor, input_tensor, op, group, **options)
         if op != dist.ReduceOp.AVG:  # FSDP2 then divides by factors that the ranks' number decides.
             raise InputError(
@@ -127,9 +127,15 @@ class _Block(_Collective):
         if length != len(result):
             raise _other_parameters()
         for term in terms:
-            tree.add(term.clone())  # A view would keep all of `terms` in memory.
+            tree.add([term.clone()])  # A view would keep all of `terms` in memory.
         if self.is_last:
-            result.copy_(tree.total())
+            result.copy_(tree.total()[0])
+
+
+def _flat_collective(kind: str) -> Any:
+    """torch 2.13 has renamed these two, and warns of the old names."""
+    former = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+    return getattr(dist, f"{kind}_single", None) or getattr(dist, former[kind])
 
 
 def _other_parameters() -> InputError:
