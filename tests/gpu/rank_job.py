@@ -1,5 +1,5 @@
-"""One rank of the toy job. Arguments: the run folder, "shards" or "replicas", and a step at
-which to be preempted."""
+"""One rank of the toy job. Arguments: the run folder, "shards", "replicas" or "invariant", and a
+step at which to be preempted."""
 
 import os
 import signal
@@ -34,8 +34,9 @@ toy.job(
     device=str(device),
     model=lambda: shard(toy.net(), device) if kind == "shards" else toy.net(),
     grad_clip_max_norm=1.0,
+    rank_invariant=kind == "invariant",
     callbacks=[
-        ForbidWaiting(),
+        *([] if kind == "invariant" else [ForbidWaiting()]),
         toy.At(int(last_step), lambda run: signal.raise_signal(signal.SIGTERM)),
     ],
 ).fit()

@@ -27,3 +27,9 @@ def test_ranks_resume_exactly(tmp_path, kind):
     assert "Interrupted by SIGTERM at step 7" in on_two_ranks(tmp_path / "resumed", kind, 7)
     on_two_ranks(tmp_path / "resumed", kind)
     support.assert_same_run(tmp_path / "resumed", tmp_path / "straight")
+
+
+def test_rank_invariant_ranks_have_the_bits_of_one_process(tmp_path):
+    on_two_ranks(tmp_path / "ranks", "invariant")
+    toy.job(tmp_path / "single", device="cuda", grad_clip_max_norm=1.0, rank_invariant=True).fit()
+    assert support.read_log(tmp_path / "ranks") == support.read_log(tmp_path / "single")
