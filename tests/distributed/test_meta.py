@@ -162,7 +162,28 @@ def test_ties_and_real_parts_are_kept():
 
     before = weights_of(model := built(device="cpu"))
     model.head = nn.Linear(6, 1, device="meta")
-    trainer_of(model)
+    with pytest.warns(OnwardWarning, match="Only a part of Net is on the meta device"):
+        trainer_of(model)
     after = weights_of(model)
     assert_same({name: after[name] for name in before}, before)
     assert after["head.weight"].isfinite().all()
+
+
+def test_each_init_weights_is_called_as_the_constructors_do():
+    class Outer(nn.Sequential):
+        def __init__(self):
+            super().__init__(Net(), nn.Linear(2, 2))
+            self.init_weights()
+
+        def init_weights(self):
+            nn.init.zeros_(self[1].weight)
+
+    trainer_of(model := built(Outer))
+    assert not model[1].weight.any() and torch.equal(model[0].scales, torch.linspace(1, 2, 6))
+
+
+def test_a_copy_that_gets_other_weights_is_warned_of():
+    model = built()
+    state = TrainState(model, torch.optim.SGD(model.parameters()), extras={"teacher": built()})
+    with pytest.warns(OnwardWarning, match="such as a teacher"):
+        Trainer(state, lambda model, batch: model(batch), LETTERS, TrainingConf(device="cpu"))

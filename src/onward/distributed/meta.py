@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from onward.distributed.shards import is_sharded, like, local
 from onward.distributed.spread import fsdp_modules
 from onward.distributed.world import World
-from onward.errors import InputError, some
+from onward.errors import InputError, some, warn
 from onward.torchutil import private_meshes, rng
 from onward.torchutil.placements import sharding_of
 from onward.torchutil.private import FixedDtypes
@@ -45,6 +45,13 @@ def materialise(
         raise InputError(
             "The optimizer has made its state on the meta device. Before building it, call "
             "model.to_empty(device=device) and initialise the model."
+        )
+    shapes = [tuple(p.shape for p in model.parameters()) for model in models]
+    if len({*filter(None, shapes)}) < len([*filter(None, shapes)]):
+        warn(
+            "Two modules of the same shape are on the meta device, and each gets random weights of "
+            "its own. If one is a copy of the other, such as a teacher, load the other's state "
+            "dict into it in a callback's on_fit_start, where run.step is 0."
         )
     with rng.preserved(device), torch.no_grad():
         rng.seed_all(seed % 2**64, device)
@@ -82,22 +89,25 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 def _materialise(model: nn.Module, device: torch.device) -> None:
     names = {name for name, tensor in _tensors(model) if tensor.is_meta}
+    begun = {it for it in model.modules() if any(tensor.is_meta for _, tensor in _tensors(it))}
     # Initialising a module that has real parameters too would overwrite those.
-    blank = {
-        module
-        for module in model.modules()
-        if all(p.is_meta for p in module.parameters())
-        and any(tensor.is_meta for _, tensor in _tensors(module))
-    }
+    blank = {module for module in begun if all(p.is_meta for p in module.parameters())}
+    having: list[Any] = [it for it in _children_first(model, set()) if _method(it, "init_weights")]
+    initialised = [module for module in having if module in blank]
     _allocate(model, device)
     before = {id(parameter): parameter for parameter in model.parameters()}
     with private_meshes.intercepting(_drawing_in_full):
         for module in _children_first(model, set()):
             if module in blank and (reset := _method(module, *_RESETS)):
                 _reset(module, reset)
-        for initialise in (methods := [*_outermost_init_weights(model, blank)]):
-            initialise()
-    if not methods:
+        for module in initialised:
+            module.init_weights()
+    if skipped := [type(it).__name__ for it in having if it in begun and it not in blank]:
+        warn(
+            f"Only a part of {some(skipped)} is on the meta device. Its init_weights() would "
+            "overwrite the rest, so it isn't called, and that part has PyTorch's default values."
+        )
+    elif not initialised:
         _only_reset.add(model)
     if new := [name for name, p in model.named_parameters() if id(p) not in before]:
         raise InputError(
@@ -208,17 +218,6 @@ def _reset(module: nn.Module, reset: Callable[[], object]) -> None:
         if not _is_unset(part):  # Otherwise another module may have set it, to which it is tied.
             local(parameter).copy_(part)
         setattr(module, name, parameter)
-
-
-def _outermost_init_weights(
-    module: nn.Module, blank: Collection[nn.Module]
-) -> Iterator[Callable[[], object]]:
-    """They call those inside them."""
-    if module in blank and (initialise := _method(module, "init_weights")):
-        yield initialise
-    else:
-        for child in module.children():
-            yield from _outermost_init_weights(child, blank)
 
 
 def _drawing_in_full(operator: Any, args: Any, kwargs: Any) -> Any:

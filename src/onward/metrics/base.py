@@ -13,7 +13,7 @@ import torch
 from onward.distributed import World, invariance
 from onward.distributed.mesh import data_world
 from onward.errors import InputError
-from onward.metrics.pending import PENDING, by_batch, dropping_pending, in_order
+from onward.metrics.pending import PENDING, by_batch, call, dropping_pending, in_order
 from onward.torchutil.tree import detach, digest, is_opaque, to_device
 
 _HOST = torch.device("cpu")
@@ -56,15 +56,16 @@ class Metric(ABC):
         self.group = group
         self._defaults: dict[str, Callable[[], Any]] = {}
         self._reductions: dict[str, str] = {}
-        self._reduced = self._updating = False
-        self._pending: list[Any] = []
+        self._reduced = self._onward_updating = False
+        self._onward_pending: list[Any] = []
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         wrappers = {"compute": _over_ranks, "update": by_batch, "reset": dropping_pending}
         for name, wrap in wrappers.items():
-            if name in vars(cls):
-                setattr(cls, name, wrap(vars(cls)[name]))
+            owner = next(kind for kind in cls.__mro__ if name in vars(kind))
+            if owner is cls or not issubclass(owner, Metric):  # Nobody has wrapped a mixin's yet.
+                setattr(cls, name, wrap(vars(owner)[name]))
 
     def add_state(
         self,
@@ -108,25 +109,26 @@ class Metric(ABC):
     def state_dict(self) -> dict[str, Any]:
         """This rank's states, so that a metric can be among a TrainState's extras."""
         states = {name: getattr(self, name) for name in self._defaults}
-        return states | {PENDING: self._pending} if self._pending else states
+        return states | {PENDING: self._onward_pending} if self._onward_pending else states
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         for name in self._defaults:
             self._set(name, state[name])
-        self._pending = [*state.get(PENDING, ())]
+        self._onward_pending = [*state.get(PENDING, ())]
 
     def _states_over_ranks(self) -> dict[str, Any]:
         world = data_world() if self.group is None else World(self.group)
         mine: dict[str, Any] = detach({name: getattr(self, name) for name in self._reductions})
-        if not mine or (world.size == 1 and not self._pending):
+        if not mine or (world.size == 1 and not self._onward_pending):
             return mine
         # With rank_invariant, a default counts once, and not once for each rank.
-        is_left_out = world.rank and invariance.is_required() and self._is_untouched(mine)
-        message = {} if is_left_out else mine, self._pending
+        keeps_defaults = world.rank == 0 or not invariance.is_required()
+        counted = {k: v for k, v in mine.items() if keeps_defaults or not self._is_default(k, v)}
+        message = counted, self._onward_pending
         (first, *others), pending = zip(*world.gather(to_device(message, _HOST)), strict=True)
         if batches := in_order(pending):
             # Rank 0 takes them all, so that the reduction over ranks has nothing left to round.
-            first, self._pending = self._combined([first, *batches]), []
+            first, self._onward_pending = self._combined([first, *batches]), []
             if world.rank == 0:
                 vars(self).update(self._beside(mine, first))
         return self._beside(mine, self._combined([first, *others]))
@@ -145,21 +147,20 @@ class Metric(ABC):
         }
         return {name: to_device(value, homes[name] or _HOST) for name, value in states.items()}
 
-    def _is_untouched(self, states: Mapping[str, Any]) -> bool:
-        defaults = {name: self._defaults[name]() for name in states}
-        return not is_opaque(states) and digest(states) == digest(defaults)
+    def _is_default(self, name: str, state: Any) -> bool:
+        return not is_opaque(state) and digest(state) == digest(self._defaults[name]())
 
 
 def _over_ranks(compute: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compute)
-    def wrapped(self: Metric, *args: Any, **kwargs: Any) -> Any:
+    def wrapped(self: Metric, /, *args: Any, **kwargs: Any) -> Any:
         if self._reduced:  # A subclass is calling its parent's compute.
-            return compute(self, *args, **kwargs)
+            return call(compute, self, *args, **kwargs)
         reduced = copy.deepcopy(self._states_over_ranks())
         own = self.state_dict()
         vars(self).update(reduced, _reduced=True)
         try:
-            return compute(self, *args, **kwargs)
+            return call(compute, self, *args, **kwargs)
         finally:
             vars(self).update(own, _reduced=False)
 
@@ -168,8 +169,8 @@ def _over_ranks(compute: Callable[..., Any]) -> Callable[..., Any]:
 
 def merge_states(metric: Metric, other: Mapping[str, Any]) -> None:
     """Add to `metric` another rank's states, as `compute` would."""
-    metric._pending = [*metric._pending, *other.get(PENDING, ())]
+    metric._onward_pending = [*metric._onward_pending, *other.get(PENDING, ())]
     for name, kind in metric._reductions.items():
-        if other.get(name) is not None and not metric._is_untouched({name: other[name]}):
+        if other.get(name) is not None and not metric._is_default(name, other[name]):
             mine = getattr(metric, name)
             metric._set(name, other[name] if mine is None else _REDUCTIONS[kind](mine, other[name]))

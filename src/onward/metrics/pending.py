@@ -12,41 +12,62 @@ from onward.distributed import World, invariance
 from onward.errors import warn
 from onward.torchutil.tree import detach
 
-PENDING = "_pending"
+PENDING = "_onward_pending"
 """The metric's attribute, and the key in its state dict: a list of places and their states."""
 
 
-def by_batch(update: Callable[..., Any]) -> Callable[..., Any]:
+def call(method: Any, metric: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`method` is as its class holds it, and needn't be a plain function."""
+    bound = method.__get__(metric, type(metric)) if hasattr(method, "__get__") else method
+    return bound(*args, **kwargs)
+
+
+def by_batch(update: Any) -> Callable[..., Any]:
     """Within a batch, `update` works on empty states, which are then set aside."""
 
     @functools.wraps(update)
-    def wrapped(metric: Any, *args: Any, **kwargs: Any) -> Any:
-        if not invariance.is_required() or metric._updating:  # by a subclass's update
-            return update(metric, *args, **kwargs)
+    def wrapped(metric: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not invariance.is_required() or metric._onward_updating:  # by a subclass's update
+            return call(update, metric, *args, **kwargs)
         if (place := invariance.current_batch()) is None:
             _warn_of_an_update_on_each_rank(metric)
-            return update(metric, *args, **kwargs)
+            return call(update, metric, *args, **kwargs)
         own = {name: getattr(metric, name) for name in metric._reductions}
         for name, kind in metric._reductions.items():
             metric._set(name, _empty(metric._defaults[name](), kind))
-        metric._updating = True
+        metric._onward_updating = True
         try:
-            result = update(metric, *args, **kwargs)
+            result = call(update, metric, *args, **kwargs)
             if place != invariance.TRIAL:
-                added = detach({name: getattr(metric, name) for name in own})
-                metric._pending.append((place, added))
+                _set_aside(metric, own, place)
             return result
         finally:
-            vars(metric).update(own, _updating=False)
+            vars(metric).update(own, _onward_updating=False)
 
     return wrapped
 
 
-def dropping_pending(reset: Callable[..., Any]) -> Callable[..., Any]:
+def _set_aside(metric: Any, own: dict[str, Any], place: invariance.Place) -> None:
+    """Counts, such as a confusion matrix, are the same in any order, and go to `own` at once."""
+    added = detach({name: getattr(metric, name) for name in own})
+    for name, kind in metric._reductions.items():
+        if kind == "sum" and _holds_counts(own[name]) and _holds_counts(added[name]):
+            own[name] = own[name] + added.pop(name)
+    if added:
+        metric._onward_pending.append((place, added))
+
+
+def _holds_counts(state: Any) -> bool:
+    if isinstance(state, np.ndarray):
+        return state.dtype.kind in "iu"
+    return torch.is_tensor(state) and not (state.is_floating_point() or state.is_complex())
+
+
+def dropping_pending(reset: Any) -> Callable[..., Any]:
     @functools.wraps(reset)
-    def wrapped(metric: Any, *args: Any, **kwargs: Any) -> Any:
-        metric._pending = []
-        return reset(metric, *args, **kwargs)
+    def wrapped(metric: Any, /, *args: Any, **kwargs: Any) -> Any:
+        metric._onward_pending = []
+        return call(reset, metric, *args, **kwargs)
 
     return wrapped
 
