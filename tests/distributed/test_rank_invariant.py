@@ -66,6 +66,11 @@ def normed():
     return nn.Sequential(first, nn.BatchNorm1d(8, momentum=None), nn.Tanh(), nn.Linear(8, 1))
 
 
+def quantized():
+    """Its observer changes buffers in validation too."""
+    return nn.Sequential(*toy.net(), torch.ao.quantization.FakeQuantize())
+
+
 def gan(run_dir):
     def state():
         model = nn.ModuleDict({"maker": normed(), "judge": nn.Linear(1, 1)})
@@ -110,20 +115,25 @@ def physics(run_dir):
     return Problem(constraints, conf).trainer(state, run_dir=run_dir)
 
 
-class Everything(Metric):
+class Updates:
+    def update(self, prediction, target):
+        self.total += prediction.detach().sum()
+        self.seen.append(float(prediction.detach()[0]))
+        self.signs += torch.bincount((prediction > 0).long().flatten(), minlength=2)
+
+
+class Everything(Updates, Metric):
     """Its figures show the order of its updates, and how often its default counts."""
 
     def __init__(self):
         super().__init__()
         self.add_state("total", torch.tensor(0.1), reduce="sum")
         self.add_state("seen", [], reduce="cat")
-
-    def update(self, prediction, target):
-        self.total += prediction.detach().sum()
-        self.seen.append(float(prediction.detach()[0]))
+        self.add_state("signs", torch.zeros(2, dtype=torch.int64), reduce="sum")
 
     def compute(self):
-        return {"total": self.total, "order": sum(i * x for i, x in enumerate(self.seen))}
+        order = sum(i * x for i, x in enumerate(self.seen))
+        return {"total": self.total, "order": order, "positive": self.signs[1]}
 
 
 class OwnMetrics(Callback):
@@ -201,6 +211,7 @@ JOBS = {
     "buffers": partial(job, model=normed, data=toy.Noisy(32), callbacks=[SpikeGuard()]),
     "unused parameters, of several dtypes": partial(job, model=Branches),
     "large parameters": partial(job, model=Large, max_steps=2),
+    "buffers in validation": partial(job, model=quantized),
     "two losses": gan,
     "two optimizers": partial(job, optimizer=two_optimizers, cosine=False),
     "an optimizer's hook that draws": partial(job, optimizer=with_a_noisy_hook),

@@ -148,6 +148,50 @@ def by_the_first_batch(model, output):
     return output / vars(model).setdefault("scale", output.detach().std())
 
 
+def by_the_longest_in_validation(model, output):
+    if not model.training:
+        model.level = model.level.maximum(output.abs().max())
+    return output * model.level.exp()
+
+
+def in_the_backward_pass(model, output):
+    if output.requires_grad:
+        output.register_hook(lambda gradient: gradient * model.level.add_(1))
+    return output
+
+
+class Baseline:
+    """A loss with a running mean, which it begins to use after `delay` calls."""
+
+    def __init__(self, delay=0):
+        self.mean, self.delay = 0.0, iter(range(delay, 0, -1))
+
+    def __call__(self, model, batch):
+        result = toy.regression_loss(model, batch)
+        if model.training and not next(self.delay, 0):
+            self.mean = 0.9 * self.mean + 0.1 * result["loss"].item()
+        return result | {"loss": result["loss"] / (1 + self.mean)}
+
+
+class SavedBaseline(Baseline, Callback):
+    pass
+
+
+def with_a_callbacks_baseline():
+    baseline = SavedBaseline()
+    return job(loss_fn=lambda model, batch: baseline(model, batch), callbacks=[baseline])
+
+
+class Experts(nn.Sequential):
+    """Each rank's batch goes to another one."""
+
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.Linear(4, 1), nn.Linear(4, 1))
+
+    def forward(self, x):
+        return self[1 + dist.get_rank()](self[0](x))
+
+
 def communicating(model, batch):
     dist.all_reduce(torch.ones(1))
     return toy.regression_loss(model, batch)
@@ -184,6 +228,13 @@ REFUSED = {
     "changes generator,": carrying(lambda m, output: output + torch.rand(1, generator=m.generator)),
     "changes level,": carrying(less_a_running_mean),
     "changes scale,": carrying(by_the_first_batch),
+    "A batch's pass changes level,": carrying(by_the_longest_in_validation),
+    "changes loss_fn.mean,": partial(job, loss_fn=Baseline()),
+    "pass changes loss_fn.mean,": partial(job, loss_fn=Baseline(delay=15)),
+    "changes SavedBaseline.mean,": with_a_callbacks_baseline,
+    "use different parameters": partial(
+        sharded_job, model=partial(sharded, Experts), grad_agg_freq=2
+    ),
     "changes the parameter weight": embedding(max_norm=0.5),
     "parse gradients": embedding(sparse=True),
     "has set 2 during": partial(job, callbacks=[toy.At(1, lambda _: torch.set_num_threads(2))]),
@@ -194,7 +245,7 @@ REFUSED = {
         ),
     ),
     "Adafactor gives other bits": partial(sharded_job, optimizer=torch.optim.Adafactor),
-    "all trained parameters are sharded": partial(sharded_job, optimizer=with_a_plain_parameter),
+    "all trained parameters must be": partial(sharded_job, optimizer=with_a_plain_parameter),
     "reduce in float32": partial(
         sharded_job, model=partial(sharded, toy.net, mp_policy=MixedPrecisionPolicy(torch.float16))
     ),
@@ -207,7 +258,9 @@ class ByRank(Callback):
 
 
 WARNED = {
-    "Each forward pass changes calls,": carrying(counting),
+    "Each pass changes calls,": carrying(counting),
+    "Each pass changes level,": carrying(in_the_backward_pass),
+    "No optimizer has 0.weight": partial(job, optimizer=lambda it: torch.optim.SGD([*it][1:])),
     "different values for mine,": partial(job, callbacks=[ByRank()]),
     "updated outside loss_fn": partial(job, callbacks=[toy.At(1, lambda _: MeanMetric()(1.0))]),
 }

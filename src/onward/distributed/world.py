@@ -127,16 +127,6 @@ class World:
         dist.all_gather(slots, mine, group=self.group)
         return [slot.cpu().numpy().tobytes() for slot in slots]
 
-    def gather_results(self, work: Any) -> list[Any]:
-        """Run `work()` on every rank and gather the results; if it fails anywhere, all raise."""
-        if self.size == 1:
-            return [work()]
-        mine, error = _attempt(work)
-        results = self.gather(mine)
-        for result in results:
-            _raise_if_failed(result, error)
-        return results
-
     def on_first(self, work: Any) -> Any:
         """Run `work()` on rank 0 alone, and give all ranks its result or its error."""
         return self.combine(work if self.rank == 0 else lambda: None, _first)
@@ -150,7 +140,7 @@ class World:
         self.combine(without_result, _first)
 
     def gather_on_first(self, work: Callable[[], Any]) -> list[Any]:
-        """Like `gather_results`, but the other ranks get an empty list."""
+        """Like `on_all`, but rank 0 gets all results, and the others an empty list."""
         results: list[Any] = []
         self.combine(lambda: [work()], list.__add__, results.extend)
         return results

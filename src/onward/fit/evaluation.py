@@ -19,6 +19,7 @@ from onward.distributed import idle, invariance
 from onward.distributed.mesh import slices
 from onward.distributed.meta import require_values
 from onward.errors import InputError
+from onward.fit.isolation import Isolation, NoIsolation, seed_batch
 from onward.metrics.batch_means import BatchMeans, OrderedMeans
 from onward.metrics.foreign import sync_over_data_ranks
 from onward.state.inventory import Inventory, replicated_modules
@@ -27,7 +28,6 @@ from onward.state.scoring import scoring
 from onward.state.train_state import TrainState
 from onward.step.loss import Loss, Measured, Output
 from onward.step.tensor_parallel import TensorParallelLoss, whole
-from onward.torchutil import rng
 from onward.torchutil.tree import detach, to_device
 
 # A GPU is never this many batches behind, so reading older ones doesn't wait.
@@ -80,6 +80,8 @@ class Evaluator:
     ) -> None:
         self._losses, self._batching, self._state = losses, batching, state
         self._progress, self._hooks = progress, hooks
+        isolated = batching.rank_invariant
+        self._isolation = Isolation(state, losses, batching) if isolated else NoIsolation()
         self.unlogged: Mapping[str, float] = {}
         """The figures of a validation that a callback ended by raising."""
         if slices() is not None:
@@ -112,8 +114,7 @@ class Evaluator:
                 return None
             if (microbatch := next(iter(step_data.load()), None)) is not None:
                 microbatch.offset += step_data.start
-                seed = rng.derive(base.seed, rng.Purpose.VALIDATION_FORWARD, microbatch.offset)
-                rng.seed_all(seed, base.device)
+                seed_batch(base, microbatch.offset)
             return _Round(microbatch, step_data.batches < batching.batches, batching, feed)
 
         def rounds() -> Iterator[_Round]:
@@ -124,7 +125,7 @@ class Evaluator:
         with ExitStack() as stack:
             stack.enter_context(closing(steps))
             stack.enter_context(scoring(state))
-            yield rounds()
+            yield self._isolation.each(rounds())
 
     def validate(self, sets: Mapping[str, Data], load: Load = operator.call) -> dict[str, float]:
         """Each set as if it were the only one."""
@@ -150,12 +151,15 @@ class Evaluator:
 
         with self._rounds(data, load) as rounds:
             hooks.call("on_validation_start")
-            for turn in rounds:
-                offset = turn.microbatch.offset if turn.microbatch is not None else 0
-                place = (self._state.step, number, offset) if turn.size else invariance.TRIAL
-                with invariance.at_batch(place):
-                    unread += ((offset, measured) for measured in self._validate_one(turn))
-                read(leaving=_MOST_UNREAD)
+            with self._isolation.checking() as first:
+                for turn in rounds:
+                    offset = turn.microbatch.offset if turn.microbatch is not None else 0
+                    place = (self._state.step, number, offset) if turn.size else invariance.TRIAL
+                    first.note(turn.microbatch)
+                    with invariance.at_batch(place):
+                        first.note_result(results := self._validate_one(turn))
+                    unread += ((offset, measured) for measured in results)
+                    read(leaving=_MOST_UNREAD)
         read(leaving=0)
         prefix = f"validation/{name}/" if name else "validation/"
         return {prefix + key: value for key, value in means.take(batching.world).items()}

@@ -73,7 +73,7 @@ def bring_to_first_step(
     found.note_start(inventory := plan.inventory())
 
     buffers, peers = Buffers(replicated_modules(state).values(), ignore=RECORD_KEYS), data_world()
-    job = StepJob(plan.conf, peers, buffers, plan.inventory, len(losses))
+    job = StepJob(plan.conf, peers, buffers, plan.inventory, len(losses), hooks.named())
     objectives = _objectives(run, losses, built, job)
     stepper = Stepper(state, objectives, plan.conf, peers, buffers, feed.indices)
     windows, structure = Windows(stepper, peers), Structure(inventory)

@@ -15,8 +15,8 @@ from onward.fit.next_data import NextData
 from onward.fit.run_state import RunState
 from onward.fit.step_trace import NoTrace, StepTrace
 from onward.runfolder.trace import Row, TraceFile
+from onward.state.saved_ranks import saved_rank
 from onward.state.schedule import hyperparameters_of
-from onward.state.sections import saved_rank
 from onward.torchutil.optimizers import by_name
 
 

@@ -21,6 +21,7 @@ from onward.state import sections
 from onward.state.found import FoundState
 from onward.state.inventory import Inventory
 from onward.state.progress import Progress
+from onward.state.saved_ranks import saved_rank
 from onward.state.structure import Structure
 from onward.step.stepper import Stepper
 
@@ -85,7 +86,7 @@ class RunState:
 
     def restore(self, checkpoint: Checkpoint, loop: Mapping[str, Any], feed: Feed) -> None:
         """`loop` is the checkpoint's section "run"."""
-        state, rank = self.run.state, sections.saved_rank(checkpoint, self.world)
+        state, rank = self.run.state, saved_rank(checkpoint, self.world)
         in_place = 0 < state.step == checkpoint.manifest.step  # a second fit() in this process
         restore = sections.Restore(checkpoint, self.world, self.plan.inventory)
         restore.prune(state)

@@ -178,6 +178,14 @@ def _reached_from(node: Any, path: str, hops: int, seen: set[int]) -> Iterator[t
             )
 
 
+def plain_objects_in(node: Any, path: str, hops: int = _MAX_HOPS) -> Iterator[tuple[str, Any]]:
+    """The user's own objects that a loss is, holds or names. No checkpoint has their attributes."""
+    if _is_plain_object(node) and not isinstance(node, Metric):
+        yield path, node
+    for name, held in _holdings(node) if hops else ():
+        yield from plain_objects_in(held, f"{path}/{name}" if name else path, hops - 1)
+
+
 def _holdings(node: Any) -> list[tuple[str, Any]]:
     if isinstance(node, FunctionType):
         return variables_of(node)

@@ -16,7 +16,7 @@ from onward.state.found import FoundState, Saved
 from onward.state.inventory import Inventory, State, joined, replicated_modules, section
 from onward.state.metric_states import merge_metric_states
 from onward.state.portable import Portable
-from onward.state.saved_ranks import saved_rank as saved_rank
+from onward.state.saved_ranks import saved_rank
 from onward.state.scoring import eval_weights
 from onward.state.structure import prune_as_saved
 from onward.torchutil.modules import bare_name, bare_state, load_bare_state

@@ -1,15 +1,16 @@
 """One loss with its optimizers: the parts of a step, and which of each kind a job gets."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
 from onward.conf import TrainingConf
 from onward.data.batching import Microbatches
 from onward.distributed import World, is_sharded
-from onward.state.inventory import Inventory
+from onward.state.inventory import Inventory, plain_objects_in
 from onward.state.schedule import Schedule
 from onward.step.gradient_check import DeferredGradientCheck, GradientCheck
 from onward.step.gradients import gradients_of
@@ -89,6 +90,7 @@ class StepJob:
     buffers: Buffers
     inventory: Callable[[], Inventory]
     turns: int
+    callbacks: Mapping[str, Any]
 
 
 def build_objective(loss: Loss, schedules: list[Schedule], turn: int, job: StepJob) -> Objective:
@@ -119,5 +121,10 @@ def _invariant_parts(
         if any(map(is_sharded, parameters))
         else FixedOrderReplicas(job.world, job.buffers, exclusive=job.turns > 1)
     )
-    carry_over = CarryOver(job.inventory, job.buffers, job.world, loss.device)
+    others = {
+        name: other
+        for name, other in (*job.callbacks.items(), *plain_objects_in(loss.function, "loss_fn"))
+        if not type(other).__module__.startswith("onward.")
+    }
+    carry_over = CarryOver(job.inventory, others, job.buffers, job.world, loss.device)
     return reduction, WatchedPasses(loss, reduction, scale, job.conf, turn, carry_over, guard)

@@ -8,9 +8,9 @@ from onward.conf import TrainingConf
 from onward.data.batching import Microbatch, Microbatches
 from onward.distributed import invariance
 from onward.errors import InputError
-from onward.step.invariant.carry_over import CarryOver
+from onward.step.invariant.carry_over import CarryOver, is_checked
 from onward.step.invariant.communication import CommunicationGuard
-from onward.step.loss import Loss, Output
+from onward.step.loss import Loss, Measured, Output
 from onward.step.loss_scale import Unscaled
 from onward.step.passes import Passes
 from onward.step.reduction import Reduction
@@ -38,18 +38,24 @@ class WatchedPasses(Passes):
                 "the fit. Remove that call of torch.set_num_threads."
             )
         self._evaluations += 1
-        if self._evaluations.bit_count() > 1:  # Looking ever more rarely costs a run nothing.
+        if not (is_checked(self._evaluations) or step + 1 == self._conf.max_steps):
             return super().run(step, microbatches, examples)
-        with self._carry_over.checking(microbatches, partial(self._try_again, step)):
-            return super().run(step, microbatches, examples)
+        with self._carry_over.checking(partial(self._try_again, step)) as first:
+            first.note(next(iter(microbatches), None))
+            tally = super().run(step, microbatches, examples)
+            first.note_result([measured for _, _, measured in tally.batches[:1]])
+        self._carry_over.warn_of_loose_gradients()
+        return tally
 
     def _measure(self, step: int, microbatch: Microbatch) -> Output:
         place = (step + 1, 0, microbatch.offset) if microbatch.size else invariance.TRIAL
         with invariance.at_batch(place), self._guard.forbidding():
             return super()._measure(step, microbatch)
 
-    def _try_again(self, step: int, microbatch: Microbatch) -> list[float]:
-        """The figures of a forward pass that counts for nothing."""
+    def _try_again(self, step: int, microbatch: Microbatch) -> list[Measured]:
+        """Passes that count for nothing. A hook may keep state in the backward one too."""
         with invariance.at_batch(invariance.TRIAL):
-            measured = super()._measure(step, microbatch).measured
-        return [float(measured.weight), *map(float, measured.figures.values())]
+            output = super()._measure(step, microbatch)
+            if getattr(output.loss, "requires_grad", False):
+                output.loss.backward()
+        return [output.measured]

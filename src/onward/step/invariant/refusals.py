@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from onward.conf import TrainingConf
@@ -34,6 +35,15 @@ def refuse_what_is_not_invariant(state: TrainState, conf: TrainingConf, ranks: i
             "rank_invariant doesn't cover SyncBatchNorm, which normalises over as many batches as "
             "there are ranks. Use BatchNorm, which normalises over one."
         )
+    if (
+        ranks > 1
+        and dist.get_backend() == "gloo"
+        and not all(p.is_cpu for p in modules.parameters())
+    ):
+        raise InputError(
+            "rank_invariant sends gradients from rank to rank, which gloo does only on a CPU. Join "
+            'the process group with the backend "nccl", or leave that to setup(conf).'
+        )
     if shards := [parameter for parameter in modules.parameters() if is_sharded(parameter)]:
         _refuse_other_meshes(modules, shards)
         for optimizer in by_name(state.optimizer).values():
@@ -51,8 +61,8 @@ def _refuse_other_meshes(modules: nn.Module, shards: list[Any]) -> None:
 def _refuse_what_shards_change(optimizer: Any) -> None:
     if not all(is_sharded(p) for p in parameters_of(optimizer) if p.requires_grad):
         raise InputError(
-            "With rank_invariant, either all trained parameters are sharded or none is. Pass the "
-            f"others through fully_shard too, {_OR_REPLICAS}"
+            "With rank_invariant, once any module is sharded, all trained parameters must be. Pass "
+            f"the others through fully_shard too, {_OR_REPLICAS}"
         )
     trials = {}
     for group in optimizer.param_groups:

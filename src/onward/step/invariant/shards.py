@@ -18,6 +18,7 @@ from onward.step.invariant.communication import CommunicationGuard
 from onward.step.invariant.reduction import FixedOrder
 from onward.step.tally import Share, Tally
 from onward.torchutil.modules import Buffers
+from onward.torchutil.tree import digest
 
 
 class FixedOrderShards(FixedOrder):
@@ -54,6 +55,9 @@ class FixedOrderShards(FixedOrder):
         batches, _ = self._add_up_figures(tally, set())
         earlier = (len(tally.batches) - 1) * self._world.size
         self._run_round(share, batches - earlier, is_last=True)  # Any other ranks have dummies.
+        used = int(digest(self._used)[:15], 16)
+        if self._world.maxima([used, -used]) != [used, -used]:  # on every rank, if any differs
+            raise _other_parameters()
         self._keep_the_first_buffers()
 
     def _run_round(self, share: Share | None, batches: int, *, is_last: bool) -> None:
