@@ -258,8 +258,9 @@ class ByRank(Callback):
 
 
 WARNED = {
-    "Each pass changes calls,": carrying(counting),
-    "Each pass changes level,": carrying(in_the_backward_pass),
+    "The passes change calls,": carrying(counting),
+    "The passes change level,": carrying(in_the_backward_pass),
+    "change level, by": carrying(lambda m, out: out + 0 * m.level.fill_(not m.training)),
     "No optimizer has 0.weight": partial(job, optimizer=lambda it: torch.optim.SGD([*it][1:])),
     "different values for mine,": partial(job, callbacks=[ByRank()]),
     "updated outside loss_fn": partial(job, callbacks=[toy.At(1, lambda _: MeanMetric()(1.0))]),

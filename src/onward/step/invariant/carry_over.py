@@ -18,7 +18,7 @@ from onward.distributed import World
 from onward.distributed.shards import local
 from onward.errors import InputError, some, warn
 from onward.metrics import Metric
-from onward.state.attributes import fingerprint
+from onward.state.attributes import fingerprint, layout_of
 from onward.state.census import Census
 from onward.state.inventory import Inventory, joined
 from onward.state.undo import undoing_changes
@@ -62,6 +62,12 @@ class FirstBatch:
         self._wanted = False
 
 
+class _Look(NamedTuple):
+    fingerprint: str
+    buffer_layout: str | None = None
+    """For a buffer that isn't persistent."""
+
+
 class _Findings(NamedTuple):
     parameters: list[str]
     changed: list[str]
@@ -93,11 +99,13 @@ class CarryOver:
         parameters, attributes = _parameters(inventory), self._attributes(inventory)
         buffers = self._buffers.copies()
         yield (first := FirstBatch(wanted=world.rank == 0))
-        changed = _changed(attributes, self._attributes(inventory))
+        now = self._attributes(inventory)
+        changed = _changed(attributes, now)
         news = [name for name in changed if name not in self._warned_of]
         own = _Findings(_changed(parameters, _parameters(inventory)), changed, news, set())
         if world.any(bool(news)) and (pickled := world.on_first(lambda: first.pickled)):
             carried, losses = self._run_twice(inventory, buffers, pickled, trial)
+            carried += [name for name in news if _is_rewritten(attributes.get(name), now[name])]
             own = _Findings(own.parameters, changed, carried, losses | first.losses)
         self._warned_of |= _report(world.gather(own))
 
@@ -130,19 +138,29 @@ class CarryOver:
                 attributes.append(self._attributes(inventory))
         return _changed(*attributes), losses
 
-    def _attributes(self, inventory: Inventory) -> dict[str, str]:
+    def _attributes(self, inventory: Inventory) -> dict[str, _Look]:
         """A Metric puts its updates in order by itself. Objects are told apart only by their
         identity, and each pass may well make a new one."""
+        census = Census(inventory)
         found = {
-            joined(*key): look.fingerprint
-            for key, look in Census(inventory).looks.items()
+            joined(*key): _Look(
+                look.fingerprint,
+                layout_of(census.values[key]) if look.persistent is False else None,
+            )
+            for key, look in census.looks.items()
             if not (look.objects or isinstance(inventory.owners.get(key[0]), Metric))
         }
         for name, other in self._others.items():
             for key, value in getattr(other, "__dict__", {}).items():
                 text, objects = fingerprint(value)
-                found |= {} if objects else {joined(name, key): text}
+                found |= {} if objects else {joined(name, key): _Look(text)}
         return found
+
+
+def _is_rewritten(before: _Look | None, after: _Look) -> bool:
+    """A cache appears or grows. A buffer that has other values in the same shape is state, even if
+    the first batch doesn't show that, as with the frequencies of dynamic RoPE."""
+    return bool(before and before.buffer_layout and before.buffer_layout == after.buffer_layout)
 
 
 def _as_text(batches: Iterable[Measured]) -> str:
@@ -166,7 +184,7 @@ def _parameters(inventory: Inventory) -> dict[str, str]:
     return {name: fingerprint(local(p), _PARAMETER_SAMPLE)[0] for name, p in named}
 
 
-def _changed(before: dict[str, str], after: dict[str, str]) -> list[str]:
+def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
     return [name for name, value in after.items() if before.get(name) != value]
 
 
@@ -186,7 +204,7 @@ def _report(everyone: list[_Findings]) -> set[str]:
         )
     if carried:
         warn(
-            f"Each pass changes {some(carried, 3)}, by the batches that its rank has. If "
+            f"The passes change {some(carried, 3)}, by the batches that each rank has. If "
             f"training or the log comes to use that, it isn't rank_invariant. {_REMEDY}"
         )
     return {*carried}
