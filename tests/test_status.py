@@ -46,12 +46,13 @@ def contents(folder):
 def test_running_then_killed_then_finished(tmp_path):
     code = (
         f"import runpy, time; job = runpy.run_path({__file__!r}); "
-        f"job['train']({str(tmp_path)!r}, {{14: lambda _: time.sleep(600)}})"
+        "sleep = lambda _: (print('asleep', flush=True), time.sleep(600)); "
+        f"job['train']({str(tmp_path)!r}, {{14: sleep}})"
     )
     process = support.start(sys.executable, "-c", code, cwd=Path(__file__).parent)
     try:
-        log = tmp_path / "metrics.jsonl"
-        support.wait_until(lambda: log.exists() and '"step": 13' in log.read_text(), process)
+        assert "asleep\n" in process.stdout  # Until then the job itself writes.
+        support.wait_until(lambda: support.checkpoint_steps(tmp_path), process)
         before = contents(tmp_path)
         live = read_status(tmp_path)
         assert (live.state, live.step, live.max_steps) == ("running", 13, 20)
