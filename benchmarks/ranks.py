@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import warnings
 from functools import partial
 from types import SimpleNamespace
 
@@ -48,6 +49,7 @@ def race_on_a_rank(options):
     onward = partial(contenders.onward, grad_agg_freq=dist.get_world_size())
     loops = {"hand-written DDP": hand_written_ddp, "onward": onward}
     loops["onward, rank_invariant"] = partial(onward, rank_invariant=True)
+    warnings.filterwarnings("ignore", "The passes change loss_fn.calls")  # the stopwatch's count
     seconds = race(loops, options, model=lambda: mlp(1024, 5), data=examples(1024), steps=50)
     if dist.get_rank() == 0:
         report(seconds, "ms")
