@@ -139,7 +139,7 @@ def begin_attempt(
 
 
 def digest_of_weights(state: TrainState) -> str:
-    """Every rank calls this. It is of the rank's own shards, except with rank_invariant."""
+    """Of this rank's own shards. With rank_invariant it is of the whole, and all ranks call it."""
     parameters = [*state.model.parameters()]
     if invariance.is_required() and has_shards(state):
         return digest([digest(gathered(parameter)) for parameter in parameters])

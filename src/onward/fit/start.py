@@ -250,7 +250,9 @@ def _take_over(
     """The first change to the folder, once the state has proved that it can be saved."""
     run, trial = run_state.run, run_state.capture(trial=True)
     file: AttemptFile | None = None
-    weights = folder_start.digest_of_weights(run.state) if checkpoint is None else None
+    # Only rank 0 notes it. With rank_invariant, the others may have to send their shards.
+    takes_part = checkpoint is None and (run.rank == 0 or run.conf.rank_invariant)
+    weights = folder_start.digest_of_weights(run.state) if takes_part else None
 
     def prepare() -> None:
         nonlocal file
