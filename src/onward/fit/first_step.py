@@ -10,7 +10,6 @@ from torch import nn
 from onward.callbacks.dispatch import Hooks
 from onward.callbacks.run import Run
 from onward.checkpoint.reader import Checkpoint
-from onward.checkpoint.stats import RECORD_KEYS
 from onward.data.feed import Feed
 from onward.distributed.copies import start_alike
 from onward.distributed.mesh import data_world
@@ -21,7 +20,7 @@ from onward.fit.run_log import RunLog
 from onward.fit.run_state import RunState
 from onward.fit.windows import Windows
 from onward.state.found import FoundState
-from onward.state.inventory import replicated_modules
+from onward.state.inventory import replicated_buffers, replicated_modules
 from onward.state.progress import Progress
 from onward.state.schedule import Schedule, hyperparameters_of
 from onward.state.scoring import with_eval_mode
@@ -31,7 +30,6 @@ from onward.step.loss import Loss
 from onward.step.objective import Objective, StepJob, build_objective
 from onward.step.stepper import Stepper
 from onward.step.tensor_parallel import allow_plain_beside_parts
-from onward.torchutil.modules import Buffers
 from onward.torchutil.optimizers import by_name, parameters_of, turns_of
 from onward.weights.loading import load_weights_together
 
@@ -72,7 +70,7 @@ def bring_to_first_step(
         hooks.call("on_fit_start")  # First, so that what it builds or sets is then restored over.
     found.note_start(inventory := plan.inventory())
 
-    buffers, peers = Buffers(replicated_modules(state).values(), ignore=RECORD_KEYS), data_world()
+    buffers, peers = replicated_buffers(state), data_world()
     job = StepJob(plan.conf, peers, buffers, plan.inventory, len(losses), hooks.named())
     objectives = _objectives(run, losses, built, job)
     stepper = Stepper(state, objectives, plan.conf, peers, buffers, feed.indices)

@@ -5,15 +5,13 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TypeVar
 
-from onward.checkpoint.stats import RECORD_KEYS
 from onward.data.batching import Batching, Microbatch
 from onward.distributed import invariance
-from onward.state.inventory import Inventory, replicated_modules
+from onward.state.inventory import Inventory, replicated_buffers
 from onward.state.train_state import TrainState
 from onward.step.invariant.carry_over import CarryOver, FirstBatch, is_checked
 from onward.step.loss import Loss, Measured
 from onward.torchutil import rng
-from onward.torchutil.modules import Buffers
 
 Round = TypeVar("Round")
 
@@ -35,12 +33,9 @@ class Isolation(NoIsolation):
     def __init__(self, state: TrainState, losses: Sequence[Loss], batching: Batching) -> None:
         self._state, self._losses, self._batching, self._count = state, losses, batching, 0
 
-    def _buffers(self) -> Buffers:
-        return Buffers(replicated_modules(self._state).values(), ignore=RECORD_KEYS)
-
     def each(self, rounds: Iterator[Round]) -> Iterator[Round]:
         """Some buffers change in eval mode too, such as those of a quantizer's observers."""
-        buffers = self._buffers()
+        buffers = replicated_buffers(self._state)
         before = buffers.copies()
         for turn in rounds:
             yield turn
@@ -52,7 +47,8 @@ class Isolation(NoIsolation):
             return super().checking()
         inventory = partial(Inventory, self._state, {it.name: it.function for it in self._losses})
         world, device = self._batching.world, self._batching.device
-        return CarryOver(inventory, {}, self._buffers(), world, device).checking(self._try_again)
+        buffers = replicated_buffers(self._state)
+        return CarryOver(inventory, {}, buffers, world, device).checking(self._try_again)
 
     def _try_again(self, microbatch: Microbatch) -> list[Measured]:
         seed_batch(self._batching, microbatch.offset)

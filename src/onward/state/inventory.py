@@ -12,10 +12,11 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
+from onward.checkpoint.stats import RECORD_KEYS
 from onward.metrics import Metric
 from onward.state.average import WeightAverage
 from onward.state.record import Record
-from onward.torchutil.modules import bare_name
+from onward.torchutil.modules import Buffers, bare_name
 from onward.torchutil.optimizers import by_name, parameters_of
 
 # How many functions, objects and containers may lie between a loss and a module that it uses.
@@ -44,6 +45,11 @@ def replicated_modules(state: State) -> dict[str, nn.Module]:
     """Those whose state dicts are saved, by the prefix of their parts' names."""
     extras = {f"extras/{name}.": m for name, m in state.extras.items() if isinstance(m, nn.Module)}
     return {"": state.model, **extras}
+
+
+def replicated_buffers(state: State) -> Buffers:
+    """Theirs, but for the record's counters, which no pass changes."""
+    return Buffers(replicated_modules(state).values(), ignore=RECORD_KEYS)
 
 
 class Inventory:

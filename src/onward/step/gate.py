@@ -14,6 +14,7 @@ from torch import Tensor
 
 from onward.distributed.shards import is_sharded, like, local
 from onward.step.gradients import gradients_of
+from onward.torchutil.graph import nodes_behind
 from onward.torchutil.private import add_each, sparse_parts, zero_each_unless
 
 _FUSED_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -101,16 +102,11 @@ def gate_in_graph(loss: Tensor, weight: Tensor) -> None:
     DDP and FSDP2 send a gradient to the other ranks during the backward pass, so for them there is
     no afterwards. And FSDP2's parameters of the moment can be found only in the graph.
     """
-    keep, seen, pending = weight > 0, set(), [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
+    keep = weight > 0
+    for node in nodes_behind(loss):
         children = [child for child, _ in node.next_functions]
         if to_leaves := {i for i, child in enumerate(children) if hasattr(child, "variable")}:
             node.register_hook(partial(_gated, keep, to_leaves))
-        pending += children
 
 
 def _gated(keep: Tensor, which: set[int], gradients: Any, _: Any) -> tuple[Any, ...]:

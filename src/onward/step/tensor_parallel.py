@@ -1,6 +1,6 @@
 """A loss function and optimizers that meet DTensors, made to behave as with plain tensors."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from onward.distributed import is_sharded
 from onward.torchutil import private_meshes
+from onward.torchutil.graph import nodes_behind
 from onward.torchutil.optimizers import parameters_of
 from onward.torchutil.tree import map_tensors
 
@@ -52,7 +53,7 @@ def _carry_loss_parallel_over(loss: Any) -> None:
     function has left its block."""
     if getattr(loss, "grad_fn", None) is None or private_meshes.loss_parallel_is_on():
         return
-    for node in _graph_of(loss):
+    for node in nodes_behind(loss):
         if not node.name().startswith("NllLoss"):
             continue
         earlier = node.next_functions[0][0]
@@ -62,15 +63,6 @@ def _carry_loss_parallel_over(loss: Any) -> None:
         if is_log_softmax and private_meshes.ran_in_loss_parallel(earlier):
             _in_loss_parallel(node)
             _in_loss_parallel(earlier)
-
-
-def _graph_of(loss: Tensor) -> Iterator[Any]:
-    seen, pending = set(), [loss.grad_fn]
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            yield node
-            pending += [child for child, _ in node.next_functions]
 
 
 def _in_loss_parallel(node: Any) -> None:
