@@ -14,6 +14,7 @@ from onward import (
     VariationalTraining,
     register_training_configs,
 )
+from onward.conf import as_training_conf
 from onward.errors import InputError
 
 
@@ -71,6 +72,9 @@ def test_the_saved_config_reads_back(tmp_path):
         (TrainingConf, {"on_nonfinite": "ignore"}, '"stop" or "skip"'),
         (TrainingConf, {"grad_clip_max_norm": float("nan")}, "above 0"),
         (TrainingConf, {"ntk": {"use": True}}, "use_ntk"),
+        (TrainingConf, {"test_function": "legendre"}, "use VariationalTraining"),
+        (TrainingConf, {"use_quadratures": True}, "use VariationalTraining"),
+        (lambda **keys: as_training_conf(keys), {"use_quadratures": True}, "VariationalTraining"),
         (NTKConf, {"run_freq": 0}, "run_freq"),
         (VariationalTraining, {}, "needs test_function"),
         (StopCriterionConf, {"mode": "minimum"}, '"min" or "max"'),

@@ -29,7 +29,9 @@ class _Checked:
         known = [entry.name for entry in fields(cls)]  # type: ignore[arg-type]
         for key in given:
             if key not in known and not key.startswith("_"):
-                raise InputError(f"{cls.__name__} has no key {key!r}. {suggest(key, known)}")
+                hint = variational_hint(f"training.{key}") if issubclass(cls, TrainingConf) else ""
+                hint = hint or suggest(key, known)
+                raise InputError(f"{cls.__name__} has no key {key!r}. {hint}")
         return super().__new__(cls)
 
     def _refuse(self, key: str, wanted: str) -> InputError:
@@ -209,6 +211,17 @@ class StopCriterionConf(_Checked):
         self._check_choice("mode", ("min", "max"))
         self._check_cadence("freq")
         self._check_type(bool, "true or false", "strict")
+
+
+def variational_hint(key: str) -> str:
+    """Where to find `key`, if it is one that only VariationalTraining has."""
+    if key not in ("training.test_function", "training.use_quadratures"):
+        return ""
+    return (
+        'It is for weak forms: use VariationalTraining(test_function="legendre"). In a YAML job, '
+        "set test_function under `training:`, or add training=variational_training "
+        "training.test_function=legendre to the command."
+    )
 
 
 def register_training_configs() -> None:

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
 
+from onward.conf import as_training_conf
 from onward.errors import InputError
 from onward.yaml_jobs.compose import MAX_YAML_BYTES, as_text, compose
 
@@ -100,6 +101,12 @@ def test_a_variant_of_a_job_with_a_build_function(job):
     assert "loss" not in config
 
 
+@pytest.mark.parametrize("start", ["training=variational_training ", "+"])
+def test_a_command_can_make_the_training_variational(job, start):
+    config = compose(str(job), f"{start}training.test_function=legendre".split())
+    assert as_training_conf(config.training).test_function == "legendre"
+
+
 def test_config_groups_of_ones_own(job):
     (job.parent / "optimizer").mkdir()
     for name in ("Adam", "AdamW"):
@@ -126,6 +133,9 @@ def test_config_groups_of_ones_own(job):
         ("training.amp_dtype=float8", 'amp_dtype must be "float16" or "bfloat16"'),
         ("stop_criterion.mode=best", 'mode must be "min" or "max"'),
         ("training=variational_training", "training.test_function needs a value"),
+        ("training.test_function=legendre", "use VariationalTraining"),
+        ("++training.use_quadratures=true", "use VariationalTraining"),
+        ("training.use_quadratures=true", "use VariationalTraining"),
         ("stop_criterion=null", "keys of stop_criterion one by one"),
         ("optimizer.lr=0,001", "optimizer.lr is a number"),
         ("optimizer.lr=${nothing}", "optimizer.lr: .*'nothing' not found"),
@@ -145,6 +155,7 @@ def test_a_bad_override(override, message):
     ("old", "new", "message"),
     [
         ("max_steps", "max_step", "no key 'training.max_step'. Did you mean 'max_steps'"),
+        ("max_steps", "use_quadratures", "'training.use_quadratures'. .* use VariationalTraining"),
         ("optimizer:", "optimiser:", "unknown section 'optimiser'. Did you mean 'optimizer'"),
         ("loss: mine.loss_fn", "", "has no `loss:`"),
         ("  width: 8", "\twidth: 8", "line 4: .*spaces"),

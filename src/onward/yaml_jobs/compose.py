@@ -14,7 +14,13 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf, errors
 
 from onward import recipes
-from onward.conf import as_stop_conf, as_training_conf, register_training_configs
+from onward.conf import (
+    TrainingConf,
+    as_stop_conf,
+    as_training_conf,
+    register_training_configs,
+    variational_hint,
+)
 from onward.errors import InputError, shown, suggest
 from onward.location import Url, as_location
 from onward.runfolder.folder import RunFolder
@@ -181,7 +187,8 @@ def _compose(name: str, overrides: list[str]) -> DictConfig:
         key = next((key for key in typed if key.startswith(f"{start}.")), start)
         own_key = key.partition(".")[0] not in _GROUPS
         hint = f" To add a key of your own, write +{key}=..." if own_key else ""
-        raise InputError(f"The config has no key {key!r}. {suggest(key, known)}{hint}") from None
+        hint = variational_hint(key) or suggest(key, known) + hint
+        raise InputError(f"The config has no key {key!r}. {hint}") from None
 
 
 def _keys(config: Any, prefix: str = "") -> list[str]:
@@ -234,7 +241,9 @@ def _explain(error: BaseException) -> str:
     key, first_line = error.full_key or "", str(error).splitlines()[0]
     if isinstance(error, _UNKNOWN_KEY) and is_dataclass(error.object_type):
         names = [field.name for field in fields(error.object_type) if field.name[0] != "_"]
-        return f"there is no key {key!r}. {suggest(str(error.key), names)}"
+        is_training = error.object_type is TrainingConf
+        hint = variational_hint(f"training.{error.key}") if is_training else ""
+        return f"there is no key {key!r}. {hint or suggest(str(error.key), names)}"
     if isinstance(error, errors.MissingMandatoryValue):
         return f"{key} needs a value. Give it one in the file, or add {key}=... to the command."
     return f"{key}: {first_line}" if key else first_line
