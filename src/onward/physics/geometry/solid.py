@@ -16,6 +16,7 @@ from onward.physics.geometry.sampling import Candidates, Spread, in_triangles, p
 from onward.physics.geometry.triangle_tree import Floats, Indices, TriangleTree
 
 _OUTSIDE, _INSIDE, _UNSURE = 0, 1, 2
+_MOST_PIECES = 2**18
 
 
 class Solid(Region):
@@ -120,9 +121,10 @@ class Solid(Region):
         with needs_extra("physics"):
             from scipy import ndimage
 
-        triangles, size = self._tree.triangles, self._resolution
-        ends = self._cells(triangles.min(1)), self._cells(triangles.max(1)) + 1
-        # Signs at the corners of each triangle's box add up, along all axes, to 1 within the box.
+        size, (lower, upper) = self._resolution, self.bounds
+        least, most = _boxes_of_pieces(self._tree.triangles, (upper - lower).numpy() / size)
+        ends = self._cells(least - self._tolerance), self._cells(most + self._tolerance) + 1
+        # Signs at the corners of each piece's box add up, along all axes, to 1 within the box.
         marks = np.zeros((size + 1,) * 3, dtype=np.intp)
         for corner in itertools.product((0, 1), repeat=3):
             at = tuple(ends[end][:, axis] for axis, end in enumerate(corner))
@@ -133,5 +135,28 @@ class Solid(Region):
         members = np.zeros(count + 1, dtype=np.intp)
         members[groups.ravel()] = np.arange(groups.size)
         unit = (np.stack(np.unravel_index(members, cut.shape), 1) + 0.5) / size
-        inside = self._tree.encloses(torch.lerp(*self.bounds, torch.from_numpy(unit)).numpy())
+        inside = self._tree.encloses(torch.lerp(lower, upper, torch.from_numpy(unit)).numpy())
         return np.where(cut, _UNSURE, inside[groups]).astype(np.int8)
+
+
+def _boxes_of_pieces(triangles: Floats, cell: Floats) -> tuple[Floats, Floats]:
+    """Cuts triangles into pieces of about a cell's size, and gives the pieces' bounds."""
+    sides = np.abs((np.roll(triangles, 1, 1) - np.roll(triangles, -1, 1)) / cell).max(2)
+    # The apex faces the shortest side, so that a sliver is cut along its length only.
+    order = (sides.argmin(1)[:, None] + np.arange(3)) % 3
+    cuts = np.stack([sides.max(1), sides.min(1)], 1) / 2
+    cuts = np.maximum(np.ceil(cuts), 1)
+    while cuts.prod(1).sum() > len(triangles) + _MOST_PIECES:
+        cuts = np.ceil(cuts / 2)
+    counts = cuts.prod(1).astype(np.intp)
+    owner = np.arange(len(triangles)).repeat(counts)
+    long, wide = cuts[owner].T[:, :, None]
+    row, column = np.divmod(
+        (np.arange(len(owner)) - (counts.cumsum() - counts)[owner])[:, None], wide
+    )
+    apex, left, right = triangles[owner[:, None], order[owner]].swapaxes(0, 1)
+    corners = [
+        apex + (row + i) / long * (left - apex + (column + j) / wide * (right - left))
+        for i, j in itertools.product((0, 1), repeat=2)
+    ]
+    return np.minimum.reduce(corners), np.maximum.reduce(corners)
