@@ -1,4 +1,5 @@
 import pickle
+import struct
 import zipfile
 
 import numpy as np
@@ -253,6 +254,22 @@ def test_matlab_structs(tmp_path):
     for name in ("run.cells", "run.sparse"):
         with pytest.raises(InputError, match="Save it as a full array"):
             data[name]
+
+
+def test_a_matlab_table_is_named(tmp_path):
+    def element(kind, content):
+        return struct.pack("<II", kind, len(content)) + content + bytes(-len(content) % 8)
+
+    # SciPy can't write objects: class 17, its name, system and type, and a matrix to refer to it.
+    path = tmp_path / "a.mat"
+    savemat(path, {"x": np.arange(3.0)})
+    texts = b"".join(element(1, text) for text in (b"probes", b"MCOS", b"table"))
+    table = element(14, element(6, struct.pack("<II", 17, 0)) + texts + path.read_bytes()[128:])
+    path.write_bytes(path.read_bytes() + table)
+    data = load_fields(path)
+    assert data["x"].tolist() == [0, 1, 2]
+    with pytest.raises(InputError, match=r"'probes' is a MATLAB object.* writetable"):
+        data["probes"]
 
 
 def test_the_limit_is_on_what_a_file_unpacks_to(save, monkeypatch):

@@ -55,6 +55,8 @@ def read_mat(stream: BinaryIO, path: Path) -> dict[str, Field]:
     fields: dict[str, Field] = {}
     for name, value in variables.items():
         if isinstance(value, matlab.MatlabOpaque):
+            if "s0" in value.dtype.names:  # SciPy may call it "None", and keep its name here.
+                name = value["s0"].item().decode(errors="replace")
             fields[name] = (
                 f"{path}: {name!r} is a MATLAB object. Save a table with writetable, or as "
                 "table2struct(T, 'ToScalar', true)."

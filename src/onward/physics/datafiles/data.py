@@ -183,7 +183,7 @@ class FieldData(Mapping[str, Tensor]):
 
     def _name(self, key: object) -> str:
         if isinstance(key, int) and -len(self) <= key < len(self):
-            return [*self][key]
+            return [*self._fields][key]
         if not isinstance(key, str):
             raise _UnknownFieldError(
                 f"A field of {self._path} is chosen by one name, or by a position from 0 to "
