@@ -22,13 +22,17 @@ BENCHMARKS = {
     "stored_save": "stored",
     "stored_kills": "stored",
     "gpu": "gpu.race",
+    "burgers": "burgers",
 }
+ON_REQUEST = ("gpu", "burgers")
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument(
-        "names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all but gpu"
+        "names",
+        nargs="*",
+        help=f"any of {', '.join(BENCHMARKS)}; by default all but {' and '.join(ON_REQUEST)}",
     )
     parser.add_argument("--device", help="by default cuda for gpu, and cpu for the others")
     parser.add_argument("--rounds", type=int, default=9, help="turns that each contender gets")
@@ -37,6 +41,11 @@ def main():
         "--only", help="some works or contenders of gpu, such as pinn,onward, or layouts of scale"
     )
     parser.add_argument("--ranks", default="2,4,8,16", help="the numbers of ranks in scale")
+    parser.add_argument("--seeds", default="0,1,2", help="the seeds in burgers")
+    parser.add_argument(
+        "--stop-early", action="store_true", help="in burgers, stop Onward once it has every error"
+    )
+    parser.add_argument("--iterations", type=int, help="cut burgers this short, to try it out")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -48,8 +57,12 @@ def main():
         print(f"## {name}", flush=True)
         getattr(importlib.import_module(f"benchmarks.{BENCHMARKS[name]}"), name)(options)
         return
-    flags = [f"--{key}={value}" for key, value in vars(options).items() if value and key != "names"]
-    usual = [name for name in BENCHMARKS if name != "gpu"]
+    flags = [
+        f"--{key.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for key, value in vars(options).items()
+        if value and key != "names"
+    ]
+    usual = [name for name in BENCHMARKS if name not in ON_REQUEST]
     for name in options.names or usual:  # each in a fresh process, with a fresh heap
         subprocess.run([sys.executable, "-m", "benchmarks", name, *flags], check=True)
 
