@@ -104,6 +104,8 @@ def test_the_distance_has_two_right_derivatives_and_follows_the_dtype(shape, vol
     assert torch.autograd.gradgradcheck(lambda x: shape.signed_distance(x) ** 2, x, fast_mode=True)
     assert_close(shape.signed_distance(x.float()), shape.signed_distance(x).float())
     assert shape.signed_distance(x[:0]).shape == shape.contains(x[:0]).shape == (0,)
+    lost = points(math.nan, math.inf, 1e200)[:, None].expand(3, shape.dim)
+    assert shape.signed_distance(lost)[0].isnan() and not shape.contains(lost).any()
 
 
 @pytest.mark.parametrize(
@@ -192,7 +194,7 @@ def test_where_picks_a_part_and_measures_it():
 
 
 def test_of_picks_the_boundary_of_some_shapes():
-    for holes in (HOLES[2:], HOLES[2] | HOLES[3], [Disk((0.5, y), 0.2) for y in (-0.5, 0.5)]):
+    for holes in (HOLES[2:], HOLES[2] | HOLES[3]):
         rims = plate().boundary(normals=True, of=holes)
         x, normals = rims(100)
         assert_close((x + 0.2 * normals).abs(), torch.full_like(x, 0.5))

@@ -65,6 +65,7 @@ def check(mesh, volume, area, rel=1e-6):
         ("a.stl", binary_stl()),
         ("A.STL", b"solid part".ljust(80) + binary_stl()[80:] + b"\0\0"),
         ("a.stl", text_stl()),
+        ("a.stl", text_stl().encode("utf-16")),
         ("a.stl", "\ufeff" + text_stl().upper().replace("\n", "\r\n")),
         ("a.stl", text_stl().replace("solid", "solid vertex Körper").encode("latin-1")),
         ("a.stl", text_stl().replace("endfacet", "endfacet\nendsolid in\nsolid wall", 3)),

@@ -4,6 +4,11 @@ import torch
 from torch import Tensor
 
 
+def for_search(x: Tensor) -> Tensor:
+    """Points as search trees need them: float64 on the CPU, with finite squares."""
+    return x.detach().cpu().double().nan_to_num().clamp(-1e100, 1e100)
+
+
 def length(vectors: Tensor) -> Tensor:
     """Along the last axis. Unlike `norm`, it has no NaN in its second derivative at 0."""
     squares = vectors.square().sum(-1)

@@ -145,4 +145,5 @@ def _components(count: int, links: Indices) -> Indices:
     with needs_extra("physics"):
         from trimesh.graph import connected_component_labels
 
-    return np.asarray(connected_component_labels(links, count), dtype=np.intp)
+    labels = connected_component_labels(links, count)  # type: ignore[no-untyped-call]
+    return np.asarray(labels, dtype=np.intp)

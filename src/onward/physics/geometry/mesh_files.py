@@ -1,5 +1,6 @@
 """Reading the triangles of STL and OBJ files."""
 
+import codecs
 import io
 import re
 from pathlib import Path
@@ -39,7 +40,8 @@ def check_count(triangles: int, name: object) -> None:
 
 def _text(data: bytes) -> str:
     # Only names and comments go beyond ASCII, in whatever encoding the exporter's system had.
-    return io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", errors="replace").read()
+    encoding = "utf-16" if data.startswith(codecs.BOM_UTF16_LE) else "utf-8-sig"
+    return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
 
 
 def _read_stl(data: bytes, path: Path) -> Floats:
@@ -125,5 +127,5 @@ def _concave(face: Floats, normal: Floats) -> Floats:
     shift = 2 - int(np.abs(normal).argmax())
     polygon = shapely.make_valid(shapely.Polygon(np.roll(face, shift, 1)), method="structure")
     triangles = shapely.constrained_delaunay_triangles(polygon)
-    corners = shapely.get_coordinates(triangles, include_z=True).reshape(-1, 4, 3)[:, :3]
-    return np.roll(corners, -shift, 2)
+    rings: Floats = shapely.get_coordinates(triangles, include_z=True).reshape(-1, 4, 3)
+    return np.roll(rings[:, :3], -shift, 2)

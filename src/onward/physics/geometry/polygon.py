@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onward.errors import InputError, needs_extra
 from onward.physics import checks
-from onward.physics.geometry.distances import from_segments, length, signed
+from onward.physics.geometry.distances import for_search, from_segments, length, signed
 from onward.physics.geometry.domain import Domain
 from onward.physics.geometry.sampling import in_triangles, pick
 
@@ -65,8 +65,7 @@ class Polygon(Domain):
         return torch.from_numpy(_shapely().intersects_xy(self._shape, *x.numpy().T))
 
     def _distance(self, x: Tensor) -> Tensor:
-        exact = x.cpu().double()
-        plain = exact.detach().nan_to_num(0, 0, 0)
+        exact, plain = x.cpu().double(), for_search(x)
         index = torch.from_numpy(self._edge_tree.nearest(_shapely().points(plain.numpy())))
         start, end = self._edges[index].unbind(1)
         height = ((exact - start) * self._normals[index]).sum(1)

@@ -79,7 +79,7 @@ class _Ball(Domain):
         return length(x - self.center.to(x)) - self.radius
 
     def _contains(self, x: Tensor) -> Tensor:
-        return (x - self.center).norm(dim=1) <= self.radius
+        return torch.le((x - self.center).norm(dim=1), self.radius)
 
 
 class Disk(_Ball):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from onward.errors import InputError, needs_extra
-from onward.physics.geometry.distances import from_triangles, signed
+from onward.physics.geometry.distances import for_search, from_triangles, signed
 from onward.physics.geometry.region import Region
 from onward.physics.geometry.sampling import Candidates, Spread, in_triangles, pick
 from onward.physics.geometry.triangle_tree import Floats, Indices, TriangleTree
@@ -46,8 +46,9 @@ class Solid(Region):
         self._faces = self._exposed.nonzero()[:, 0]
         self._areas = areas[self._faces]
         heights = ((centers - self.bounds[0]) * self._normals).sum(1)[self._faces]
-        self.volume = float((heights * self._areas).sum()) / 3
-        self.surface_area = float(self._areas.sum())
+        # Draws depend on these sums, and torch's would depend on the number of threads.
+        self.volume = float((heights * self._areas).numpy().sum()) / 3
+        self.surface_area = float(self._areas.numpy().sum())
 
     def _interior(self) -> Spread:
         lower, upper = self.bounds
@@ -75,8 +76,7 @@ class Solid(Region):
         return self._nearest(x, torch.full_like(x[:, 0], tolerance)) >= 0
 
     def _distance(self, x: Tensor) -> Tensor:
-        exact = x.cpu().double()
-        plain = exact.detach().nan_to_num(0, 0, 0)
+        exact, plain = x.cpu().double(), for_search(x)
         guess = self._faces[self._center_tree.query(plain.numpy())[1]]
         index = self._nearest(plain, self._from(plain, guess))
         index = index.where(index >= 0, guess)

@@ -105,4 +105,5 @@ def _cross_ray(triangles: Floats) -> Mask:
     # agree on which of them it crosses.
     sides = np.sign(np.where(areas != 0, areas, np.where(y != next_y, y - next_y, next_x - x)))
     turn = sides.sum(0)
-    return np.logical_and(np.abs(turn) == 3, turn * (areas * np.roll(z, 1, 0)).sum(0) > 0)
+    crossed: Mask = (np.abs(turn) == 3) & (turn * (areas * np.roll(z, 1, 0)).sum(0) > 0)
+    return crossed
