@@ -7,6 +7,7 @@ import torch
 from onward.callbacks.run import Run
 from onward.checkpoint.reader import Checkpoint
 from onward.conf import TrainingConf
+from onward.data.kinds import unit_of
 from onward.data.spec import Data
 from onward.distributed.meta import was_only_reset
 from onward.errors import some, warn, warn_of_change
@@ -62,12 +63,13 @@ def announce_initialisation(console: Console, run: Run) -> None:
 
 
 def _step_sizes(conf: TrainingConf, data: Data) -> str:
-    each, unit = (
-        (conf.batch_size, "examples") if data.batches is None else (1, "of the sampler's batches")
-    )
+    unit, per_example = unit_of(data.dataset)
+    each = conf.batch_size * per_example
+    if data.batches is not None:
+        each, unit = 1, "of the sampler's batches"
     (_, first), *later = ({0: conf.grad_agg_freq} | conf.grad_agg_schedule).items()
-    changes = some((f"{each * batches} after step {step}" for step, batches in later), 3)
-    return f"{each * first} {unit} a step" + (f", then {changes}" if later else "")
+    changes = some((f"{round(each * batches)} after step {step}" for step, batches in later), 3)
+    return f"{round(each * first)} {unit} a step" + (f", then {changes}" if later else "")
 
 
 def _suggest_saving_frozen_once(console: Console, run: Run) -> None:

@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from onward.callbacks.run import Run
+from onward.data.kinds import unit_of
+from onward.data.spec import Data
 from onward.errors import shown
 from onward.fit.interrupts import Interrupts
 from onward.state.progress import Progress
@@ -51,7 +53,8 @@ class _Reading(NamedTuple):
 class Console:
     """Speaks on rank 0 only."""
 
-    def __init__(self, run: Run, progress: Progress, interrupts: Interrupts) -> None:
+    def __init__(self, run: Run, progress: Progress, interrupts: Interrupts, data: Data) -> None:
+        self._unit, self._per_example = unit_of(data.dataset)
         self._run, self._progress, self._interrupts = run, progress, interrupts
         self._live: Live | None = None
         self._figures: dict[str, float] = {}
@@ -129,7 +132,7 @@ class Console:
     def _read(self) -> _Reading:
         return _Reading(self._run.step, self._progress.examples_since_start, time.monotonic())
 
-    def _pace(self, unit: str = "examples/s") -> list[str]:
+    def _pace(self, *, brief: bool = False) -> list[str]:
         """Throughput and time left. They stand still during a step, however long it takes."""
         run, readings, now = self._run, self._readings, self._read()
         if now.step > readings[-1].step and now.examples > readings[-1].examples:
@@ -138,7 +141,8 @@ class Console:
         first, last = readings[-2:][0], readings[-1]
         if (seconds := last.time - first.time) <= 0:
             return []
-        rate = (last.examples - first.examples) / seconds
+        rate = (last.examples - first.examples) * self._per_example / seconds
+        unit = "ex/s" if brief and self._unit == "examples" else f"{self._unit}/s"
         pace = [f"{rate:,.0f} {unit}" if rate >= 100 else f"{rate:.3g} {unit}"]
         if run.max_steps is not None and not run.is_last_step:
             left = (run.max_steps - last.step) * seconds / (last.step - first.step)
@@ -150,7 +154,7 @@ class Console:
 
     def _beside_the_bar(self, width: int) -> list[str]:
         """What there is room for, the most wanted first: loss, time left, throughput, rate."""
-        figures, pace = format_figures(self._figures), self._pace("ex/s")
+        figures, pace = format_figures(self._figures), self._pace(brief=True)
         rates = [figure for figure in figures[1:] if figure.startswith("lr ")]
         bar = self._bar_width(width)
         room, chosen = width - len(self._position()) - (bar and bar + len(_GAP)), set()

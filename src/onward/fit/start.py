@@ -134,7 +134,8 @@ def start_fit(
     progress.data_origin = identity.get("origin")
     inbox, fixed_keys = Inbox(), FixedKeys(conf, has_length=progress.max_steps is not None)
     run = Run(state, conf, plan.device, world, plan.run_dir, progress, inbox)
-    hooks, console = Hooks(plan.callbacks, run, inbox), Console(run, progress, interrupts)
+    hooks = Hooks(plan.callbacks, run, inbox)
+    console = Console(run, progress, interrupts, plan.data)
     evaluator = Evaluator(plan.losses(), batching, state, progress, hooks)
     log = RunLog(conf, plan.stop, *((folder, plan.loggers) if world.rank == 0 else (None, ())))
     resumed = checkpoint is not None

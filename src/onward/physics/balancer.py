@@ -23,23 +23,23 @@ class Balancer(Callback):
     def __init__(
         self,
         rule: Weighting,
-        names: list[str],
+        keys: Callable[[], list[str]],
         residuals: Callable[[nn.Module, int], dict[str, Tensor]],
         conf: NTKConf,
     ) -> None:
         if not callable(rule):
             raise InputError(f"weighting must be a function such as ntk_weights, not {rule!r}.")
         self._rule, self._residuals, self._cadence = rule, residuals, conf.run_freq
-        self._adapts = rule is not plain_sum
+        self._keys, self.adapts = keys, rule is not plain_sum
         self._file_name = conf.save_name and checks.plain_name(conf.save_name, "ntk.save_name")
-        self.weights = dict.fromkeys(names, 1.0)
+        self.weights = dict.fromkeys(keys(), 1.0)
 
     def on_fit_start(self, run: Run) -> None:
-        if run.step == 0:
-            self.weights = dict.fromkeys(self.weights, 1.0)
+        earlier = self.weights if run.step else {}
+        self.weights = {key: earlier.get(key, 1.0) for key in self._keys()}
 
     def on_step_end(self, run: Run) -> None:
-        if not self._adapts:
+        if not self.adapts:
             return
         # Not run.due(): a refresh after the last step would set a run that is extended later
         # apart from one that was long from the start.
@@ -54,7 +54,7 @@ class Balancer(Callback):
         checkpoint.update(self.weights)
 
     def on_checkpoint_load(self, run: Run, checkpoint: dict[str, Any]) -> None:
-        if self._adapts:
+        if self.adapts:
             self.weights = {name: checkpoint.get(name, 1.0) for name in self.weights}
 
     def _refreshed(self, run: Run) -> dict[str, float]:

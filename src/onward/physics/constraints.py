@@ -1,8 +1,6 @@
 """Constraints: the terms of a physics loss, each with its own points."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,47 +10,18 @@ from onward.conf import TrainingConf
 from onward.data.shuffle import permuted
 from onward.errors import InputError
 from onward.physics import checks
-from onward.physics.fields import Fields, shaped_like
+from onward.physics.adaptive import CausalWeights, ResidualSampling
+from onward.physics.fields import Fields
 from onward.physics.geometry import Sampler
+from onward.physics.targets import Targets
+from onward.physics.terms import ONLY, Sample, Term, by_equation, differentiable, require_equations
 from onward.torchutil import rng
+
+Function = Callable[..., Tensor | Mapping[str, Tensor]]
+Weight = float | Mapping[str, float]
 
 # More components at a point than this, and as many as there are points, is a slip of broadcasting.
 _PLAUSIBLE_COMPONENTS = 16
-
-
-@dataclass
-class Sample:
-    """What a term is evaluated on."""
-
-    rows: tuple[Tensor, ...]
-    """Tensors with a row for each point or element, which can be cut into pieces."""
-    shared: tuple[Tensor, ...] = ()
-
-    def __len__(self) -> int:
-        return len(self.rows[0])
-
-    def __getitem__(self, chosen: slice | Tensor) -> "Sample":
-        return Sample(tuple(tensor[chosen] for tensor in self.rows), self.shared)
-
-
-class Term(ABC):
-    """A loss term: the mean square of prediction − target."""
-
-    weight: float
-
-    @abstractmethod
-    def edition(self, step: int, conf: TrainingConf) -> int:
-        """A number that stays the same for as long as the term's points do."""
-
-    @abstractmethod
-    def draw(self, edition: int, seed: int, conf: TrainingConf) -> Sample:
-        """A whole step's points, as a function of these alone. It may seed the generators."""
-
-    @abstractmethod
-    def evaluate(self, model: nn.Module, sample: Sample) -> Fields: ...
-
-    def steps_per_epoch(self, conf: TrainingConf) -> int:
-        return 1
 
 
 class Constraint(Term):
@@ -60,25 +29,30 @@ class Constraint(Term):
 
     Args:
         function: gives a value, or a row of them, for each point of `x`, which is [N, d] and
-            ready to be differentiated by. None stands for `model(x)`. Tensors that come with the
-            points, such as normals, are further arguments.
+            ready to be differentiated by; or a dict of such equations. None stands for `model(x)`.
+            Tensors that come with the points, such as normals, are further arguments.
         points: a sampler; or fixed points as an array, or a tuple of tensors that starts with it.
-        target: a number, a function of `x`, or measured values with a row for each fixed point.
+        target: a number, a constant vector, a function of `x`, or measured values with a row for
+            each fixed point; or a dict of those, by equation.
         batch_size: a step takes `grad_agg_freq` times this many points. Without it, a step takes
             all fixed points.
-        weight: the term's factor in the loss.
+        weight: the term's factor in the loss, or a dict of them by equation.
         resample_every: for how many steps a sampler's points are kept; None is for good.
+        adapt: choose among the sampler's points by their residuals.
+        causal: weigh the points by how well earlier times are solved.
     """
 
     def __init__(
         self,
-        function: Callable[..., Tensor] | None,
+        function: Function | None,
         points: Sampler | Any,
         *,
         target: Any = 0.0,
         batch_size: int | None = None,
-        weight: float = 1.0,
+        weight: Weight = 1.0,
         resample_every: int | None = 1,
+        adapt: ResidualSampling | None = None,
+        causal: CausalWeights | None = None,
     ) -> None:
         if function is not None and not callable(function):
             raise InputError("A Constraint's first argument is function(model, x), or None.")
@@ -87,19 +61,31 @@ class Constraint(Term):
         self._period = resample_every
         if resample_every is not None:
             self._period = checks.whole(resample_every, "resample_every")
-        self.weight = checks.weight(weight)
-        self._target = target if callable(target) else checks.finite_tensor(target, "target")
-        self._measured = isinstance(self._target, Tensor) and self._target.numel() > 1
+        if isinstance(weight, Mapping):
+            self.weight = {k: checks.weight(v, f"The weight {k!r}") for k, v in weight.items()}
+        else:
+            self.weight = checks.weight(weight)
         self._source: Sampler | Sample
         if callable(points):
-            self._source = points
+            self._source, self._targets = points, Targets(target, None)
             if batch_size is None:
                 raise InputError("A Constraint with a sampler needs a batch_size.")
-            if self._measured:
-                raise InputError("For sampled points, target is a number or a function of x.")
         else:
-            given = _as_sample(points).rows
-            self._source = _as_sample((*given, self._target) if self._measured else given)
+            given = _as_sample(points)
+            self._targets = Targets(target, None if self.couples_points else len(given))
+            self._source = Sample((*given.rows, *self._targets.measurements))
+        if not isinstance(adapt, ResidualSampling | None):
+            raise InputError(f"adapt must be a ResidualSampling(), not {adapt!r:.80}.")
+        if adapt and not (callable(points) and resample_every):
+            raise InputError("adapt draws new points, so it needs a sampler and resample_every.")
+        if not isinstance(causal, CausalWeights | None):
+            raise InputError(f"causal must be a CausalWeights(), not {causal!r:.80}.")
+        self.adapt, self.causal = adapt, causal
+
+    def rows_per_step(self, conf: TrainingConf) -> int:
+        if isinstance(self._source, Sample) and self.steps_per_epoch(conf) == 1:
+            return len(self._source)
+        return (self._batch_size or 0) * conf.grad_agg_freq
 
     def steps_per_epoch(self, conf: TrainingConf) -> int:
         if isinstance(self._source, Sample) and self._batch_size is not None:
@@ -112,7 +98,7 @@ class Constraint(Term):
         return step // self._period if self._period else 0
 
     def draw(self, edition: int, seed: int, conf: TrainingConf) -> Sample:
-        source, count = self._source, (self._batch_size or 0) * conf.grad_agg_freq
+        source, count = self._source, self.rows_per_step(conf)
         if isinstance(source, Sample):
             whole = self.steps_per_epoch(conf) == 1
             return source if whole else source[_shuffled(len(source), seed, edition * count, count)]
@@ -122,15 +108,98 @@ class Constraint(Term):
             raise InputError(f"The sampler was asked for {count} points and gave {len(sample)}.")
         return sample
 
-    def evaluate(self, model: nn.Module, sample: Sample) -> Fields:
-        x, *more = (checks.for_model(tensor, model) for tensor in sample.rows)
-        if self._measured:
-            target = more.pop()
-        else:
-            target = self._target(x) if callable(self._target) else self._target
-        prediction = self._function(model, x.detach().requires_grad_(), *more)
-        _check_prediction(prediction, len(x))
-        return Fields(x, prediction, shaped_like(prediction, target))
+    def predict(self, model: nn.Module, sample: Sample) -> dict[str, Tensor]:
+        own = sample.rows[: len(sample.rows) - len(self._targets.measurements)]
+        x, *more = (checks.for_model(tensor, model) for tensor in own)
+        return self._at(model, differentiable(x), *more)
+
+    def evaluate(self, model: nn.Module, sample: Sample) -> dict[str, Fields]:
+        rows = [checks.for_model(tensor, model) for tensor in sample.rows]
+        predictions = self.predict(model, Sample(tuple(rows)))
+        x, measurements = self._place(rows[0]), rows[len(rows) - len(self._targets.measurements) :]
+        targets = self._targets.beside(predictions, x, measurements)
+        return {name: Fields(x, predictions[name], targets[name]) for name in predictions}
+
+    def _at(self, model: nn.Module, x: Tensor, *more: Tensor) -> dict[str, Tensor]:
+        predictions = by_equation(self._function(model, x, *more))
+        for equation, prediction in predictions.items():
+            _check_prediction(prediction, len(x), equation)
+        if isinstance(self.weight, dict):
+            require_equations(self.weight, predictions, "weight")
+        return predictions
+
+    def _place(self, x: Tensor) -> Tensor:
+        """Where the predictions belong."""
+        return x
+
+
+class PeriodicConstraint(Constraint):
+    """Asks that `function(model, x + shift)` equal `function(model, x)`.
+
+    Args:
+        points: those of one side.
+        shift: from there to the opposite side, with an entry for each column of the points.
+        options: as for a Constraint. A `target` is the jump from one side to the other.
+    """
+
+    def __init__(
+        self, function: Function | None, points: Sampler | Any, *, shift: Any, **options: Any
+    ) -> None:
+        super().__init__(function, points, **options)
+        self._shift = checks.finite_tensor(shift, "shift").double().flatten()
+        if not self._shift.any():
+            raise InputError("shift is 0, so the two sides would be the same points.")
+
+    def _at(self, model: nn.Module, x: Tensor, *more: Tensor) -> dict[str, Tensor]:
+        if len(self._shift) != x.shape[1]:
+            raise InputError(
+                f"shift needs an entry for each of the points' {x.shape[1]} columns, with 0 for "
+                f"time, but it is {self._shift.tolist()}."
+            )
+        near, far = super()._at(model, x, *more), super()._at(model, x + self._shift.to(x), *more)
+        return {name: far[name] - near[name] for name in near}
+
+
+class IntegralConstraint(Constraint):
+    """Asks that the integral of `function(model, x)` over a region equal `target`.
+
+    The integral is the mean over a step's points, times the region's measure.
+
+    Args:
+        measure: the region's length, area or volume. A domain's samplers know their own.
+        target: a number or a vector, or a dict of those by equation.
+    """
+
+    couples_points = True
+
+    def __init__(
+        self,
+        function: Function | None,
+        points: Sampler | Any,
+        *,
+        target: Any = 0.0,
+        measure: float | None = None,
+        batch_size: int | None = None,
+        weight: Weight = 1.0,
+        resample_every: int | None = 1,
+    ) -> None:
+        if any(map(callable, by_equation(target).values())):
+            raise InputError("An integral's target is a number or a vector, not a function of x.")
+        options: Any = {"batch_size": batch_size, "resample_every": resample_every}
+        super().__init__(function, points, target=target, weight=weight, **options)
+        if measure is None and (measure := getattr(points, "measure", None)) is None:
+            raise InputError(
+                "Only a domain's sampler knows the size of its region. For other points, give "
+                "measure=, the length, area or volume over which they are evenly spread."
+            )
+        self._measure = checks.weight(measure, "measure")
+
+    def _at(self, model: nn.Module, x: Tensor, *more: Tensor) -> dict[str, Tensor]:
+        integrands = super()._at(model, x, *more)
+        return {k: self._measure * values.mean(0, keepdim=True) for k, values in integrands.items()}
+
+    def _place(self, x: Tensor) -> Tensor:
+        return x.mean(0, keepdim=True)
 
 
 def _as_sample(points: Any) -> Sample:
@@ -141,8 +210,8 @@ def _as_sample(points: Any) -> Sample:
     for values in others:
         if values.shape[:1] != x.shape[:1]:
             raise InputError(
-                f"There are {len(x)} points, but a target or another tensor that goes with them "
-                f"has the shape {[*values.shape]}. It needs a row for each."
+                f"There are {len(x)} points, but a tensor that goes with them has the shape "
+                f"{[*values.shape]}. It needs a row for each."
             )
     return Sample((x, *others))
 
@@ -160,15 +229,17 @@ def _shuffled(size: int, seed: int, position: int, count: int) -> Tensor:
     )
 
 
-def _check_prediction(prediction: Any, count: int) -> None:
+def _check_prediction(prediction: Any, count: int, equation: str) -> None:
+    what = "The function" if equation == ONLY else f"For {equation!r}, the function"
     if not isinstance(prediction, Tensor) or prediction.shape[:1] != (count,):
         found = [*prediction.shape] if isinstance(prediction, Tensor) else type(prediction).__name__
         raise InputError(
-            f"The function must return a tensor with a row for each of the {count} points, not "
-            f"{found}. Don't square or average it; stack several equations as columns."
+            f"{what} must return a tensor with a row for each of the {count} points, not {found}. "
+            "Don't square or average it. Several equations go in a dict, and an integral in an "
+            "IntegralConstraint."
         )
     if prediction.shape == (count, count) and count > _PLAUSIBLE_COMPONENTS:
         raise InputError(
-            f"The function returned [{count}, {count}] for {count} points: a tensor of shape [N] "
+            f"{what} returned [{count}, {count}] for {count} points: a tensor of shape [N] "
             "was combined with one of [N, 1]. Use model(x)[:, 0]."
         )

@@ -1,30 +1,62 @@
-"""Adam and then L-BFGS, as one optimizer."""
+"""Adam and then a second-order method, as one optimizer."""
 
-import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from onward.errors import InputError
+from onward.errors import InputError, NonFiniteError
 from onward.physics import checks
 from onward.physics.curvature import Dense, Limited
+from onward.physics.line_search import Landscape, Point
 
-# Wolfe's conditions with the usual constants, and how often a line search may try.
-_DECREASE, _FLATTENING, _TRIALS = 1e-4, 0.9, 25
 MAX_HISTORY, MAX_DENSE_PARAMETERS = 10_000, 20_000
 
 
-@dataclass
-class _Point:
-    position: Tensor
-    loss: float
-    gradient: Tensor
+class _AdamThen(torch.optim.Adam, ABC):
+    step_length: float | None = None
+    """What the latest step's line searches found. The log shows it in place of Adam's rate."""
+
+    def __init__(self, params: Any, adam_steps: int, adam: dict[str, Any], **settings: Any) -> None:
+        super().__init__(params, **adam)
+        self.param_groups[0].update(
+            adam_steps=checks.whole(adam_steps, "adam_steps", 0), **settings
+        )
+
+    @abstractmethod
+    def _descend(self, land: Landscape, here: Point, kept: dict[str, Any]) -> tuple[Point, float]:
+        """Where the step ends, and its length. `kept` is checkpointed."""
+
+    def _trained(self) -> list[Tensor]:
+        return [p for group in self.param_groups for p in group["params"] if p.requires_grad]
+
+    def _require_few_parameters(self, method: str, instead: str) -> None:
+        if (size := sum(map(torch.numel, self._trained()))) > MAX_DENSE_PARAMETERS:
+            raise InputError(
+                f"{method} keeps a matrix of the parameters squared, so it takes up to "
+                f"{MAX_DENSE_PARAMETERS:,} of them, not {size:,}. {instead}"
+            )
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+        state: Any = self.state  # Beside each parameter's entry, it gets two for them all.
+        shared, self.step_length = state["shared"], None
+        if shared.get("steps", 0) < self.param_groups[0]["adam_steps"]:
+            loss = super().step(closure)
+        else:
+            land = Landscape(self._trained(), closure)
+            start = land.start()
+            end, self.step_length = self._descend(land, start, state["curvature"])
+            land.move(end.position)
+            loss = start.loss
+        shared["steps"] = shared.get("steps", 0) + 1
+        return loss
 
 
-class AdamThenLBFGS(torch.optim.Adam):
+class AdamThenLBFGS(_AdamThen):
     """Adam for `adam_steps` steps. Each later step is `iterations` iterations of L-BFGS.
 
     torch's LBFGS ignores curvature below a fixed 1e-10, which stalls it at the losses that PDEs
@@ -46,62 +78,21 @@ class AdamThenLBFGS(torch.optim.Adam):
         history: int | None = 100,
         **adam: Any,
     ) -> None:
-        super().__init__(params, **adam)
         if history is not None:
             history = checks.whole(history, "history", most=MAX_HISTORY)
-        settings = {
-            "adam_steps": checks.whole(adam_steps, "adam_steps", 0),
-            "iterations": checks.whole(iterations, "iterations"),
-            "history": history,
-        }
-        self.param_groups[0].update(settings)
-        size = sum(weight.numel() for weight in self._trained())
-        if history is None and size > MAX_DENSE_PARAMETERS:
-            raise InputError(
-                "history=None keeps a matrix of the parameters squared, so it takes up to "
-                f"{MAX_DENSE_PARAMETERS:,} of them, not {size:,}. Give history a number."
-            )
+        iterations = checks.whole(iterations, "iterations")
+        super().__init__(params, adam_steps, adam, iterations=iterations, history=history)
+        if history is None:
+            self._require_few_parameters("history=None", "Give history a number.")
 
-    def _trained(self) -> list[Tensor]:
-        return [w for group in self.param_groups for w in group["params"] if w.requires_grad]
-
-    @torch.no_grad()
-    def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
-        settings = self.param_groups[0]
-        state: Any = self.state  # Beside each parameter's entry, it gets two for them all.
-        shared = state["shared"]
-        if shared.get("steps", 0) < settings["adam_steps"]:
-            loss = super().step(closure)
-        else:
-            loss = self._lbfgs(
-                closure, state["curvature"], settings["iterations"], settings["history"]
-            )
-        shared["steps"] = shared.get("steps", 0) + 1
-        return loss
-
-    def _lbfgs(
-        self, closure: Callable[[], Any], kept: dict[str, Any], iterations: int, history: int | None
-    ) -> float:
-        weights = self._trained()
-        sizes = [weight.numel() for weight in weights]
-
-        def move(position: Tensor) -> None:
-            for weight, part in zip(weights, position.split(sizes), strict=True):
-                weight.copy_(part.view_as(weight))
-
-        def visit(position: Tensor) -> _Point:
-            move(position)
-            with torch.enable_grad():
-                loss = torch.as_tensor(closure()).item()
-            parts = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
-            return _Point(position, loss, torch.cat([part.flatten() for part in parts]))
-
-        first = here = visit(torch.cat([weight.flatten() for weight in weights]))
-        like = here.position
+    def _descend(self, land: Landscape, here: Point, kept: dict[str, Any]) -> tuple[Point, float]:
+        settings, like, lengths = self.param_groups[0], here.position, []
+        history = settings["history"]
         memory = Dense(kept, like) if history is None else Limited(kept, history, like)
-        for _ in range(iterations):
+        for _ in range(settings["iterations"]):
             direction = memory.direction(here.gradient)
-            there = _line_search(visit, here, direction)
+            there, length = land.search(here, direction)
+            lengths.append(length)
             if there is None:  # Rounding hides any descent, or the curvature is out of date.
                 memory.forget()
                 break
@@ -110,28 +101,71 @@ class AdamThenLBFGS(torch.optim.Adam):
                 # s is a multiple of −H × gradient, which gives sᵀH⁻¹s without inverting H.
                 memory.add(s, y, -float(s @ here.gradient * s.norm() / direction.norm()))
             here = there
-        move(here.position)
-        return first.loss
+        return here, fmean(lengths)
 
 
-def _line_search(
-    visit: Callable[[Tensor], _Point], start: _Point, direction: Tensor
-) -> _Point | None:
-    """A point that meets Wolfe's conditions, or failing that a lower one, or else None."""
-    slope = float(start.gradient @ direction)
-    if not slope < 0:
-        return None
-    short, long, length, best = 0.0, math.inf, 1.0, None
-    for _ in range(_TRIALS):
-        point = visit(start.position + length * direction)
-        rise = point.loss - start.loss
-        if rise <= _DECREASE * length * slope:
-            if float(point.gradient @ direction) >= _FLATTENING * slope:
-                return point
-            short, best = length, point
-            length = 4 * length if long == math.inf else (short + long) / 2
-        else:
-            # The lowest point of a parabola, held well inside what is left of the bracket.
-            long, guess = length, -slope * length**2 / (2 * (rise - slope * length))
-            length = min(max(short + 0.1 * (long - short), guess), (short + long) / 2)
-    return best
+class AdamThenGaussNewton(_AdamThen):
+    """Adam for `adam_steps` steps, which can usually be none. Each later step is one of
+    Gauss–Newton, with a line search. It trains a Problem, whose residuals it needs.
+
+    A step goes along −(G + damping × loss × I)⁻¹ ∇loss / 2, where G = JᵀJ + memory × the last G.
+
+    Args:
+        damping: more makes the steps more like gradient descent's, and so safer and slower.
+        memory: a step's few points leave many directions free, and a move along those would harm
+            the fit everywhere else. Earlier steps' points hold them. Use 0 if the points are fixed.
+        adam: Adam's own arguments, such as `lr`.
+    """
+
+    add_curvature: Callable[[Tensor, list[Tensor]], None] | None = None
+    """Adds JᵀJ of the step's residuals, by those parameters, to a matrix's lower triangle."""
+
+    def __init__(
+        self,
+        params: Any,
+        *,
+        adam_steps: int = 0,
+        damping: float = 1e-2,
+        memory: float = 0.8,
+        **adam: Any,
+    ) -> None:
+        damping, memory = checks.weight(damping, "damping"), checks.weight(memory, "memory")
+        if memory >= 1:
+            raise InputError(f"memory must be below 1, not {memory}.")
+        super().__init__(params, adam_steps, adam, damping=damping, memory=memory)
+        self._require_few_parameters("Gauss–Newton", "Use a smaller network, or AdamThenLBFGS.")
+
+    def _descend(self, land: Landscape, here: Point, kept: dict[str, Any]) -> tuple[Point, float]:
+        if self.add_curvature is None:
+            raise InputError(
+                "Gauss–Newton needs residuals, not only a loss. Train with Problem.trainer or "
+                "Problem.job, and keep the job's callbacks. For any other loss, use AdamThenLBFGS."
+            )
+        settings, gradient = self.param_groups[0], here.gradient.double()
+        matrix = gradient.new_zeros(len(gradient), len(gradient))
+        if "matrix" in kept and kept["matrix"].shape == matrix.shape:
+            matrix.add_(kept["matrix"].to(matrix), alpha=settings["memory"])
+        self.add_curvature(matrix, self._trained())
+        direction = _solve(matrix, settings["damping"] * here.loss, -gradient / 2)
+        kept["matrix"] = matrix
+        there, length = land.search(here, direction.to(here.position))
+        return there or here, length
+
+
+def _solve(matrix: Tensor, damping: float, vector: Tensor) -> Tensor:
+    """(matrix + damping × I)⁻¹ vector, with more damping if rounding has made that indefinite."""
+    diagonal = matrix.diagonal().clone()
+    if not diagonal.isfinite().all():
+        raise NonFiniteError("The residuals' derivatives by the parameters are not finite.")
+    limits = torch.finfo(matrix.dtype)
+    damping = max(damping, limits.eps * float(diagonal.mean()), limits.tiny**0.5)
+    while True:
+        torch.add(diagonal, damping, out=matrix.diagonal())
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        if not failed:
+            break
+        damping *= 100
+    matrix.diagonal().copy_(diagonal)
+    half = torch.linalg.solve_triangular(factor, vector[:, None], upper=False)
+    solution: Tensor = torch.linalg.solve_triangular(factor.T, half, upper=True)[:, 0]
+    return solution

@@ -1,6 +1,7 @@
 """Problem: constraints, turned into a loss function, data and callbacks for the Trainer."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,15 +14,21 @@ from onward.distributed import is_sharded
 from onward.errors import InputError
 from onward.job import Job
 from onward.physics import checks
+from onward.physics.adapter import Adapter
 from onward.physics.balancer import Balancer
-from onward.physics.constraints import Term
 from onward.physics.derivatives import NO_HALF_PRECISION
+from onward.physics.gauss_newton import add_gram, coupled_jacobians, pointwise_jacobians
+from onward.physics.optimizer import AdamThenGaussNewton
 from onward.physics.output import FORMATS
 from onward.physics.recorders import ConstraintRecorder
-from onward.physics.steps import Share, Steps, naming
+from onward.physics.steps import Part, Share, Steps, naming
+from onward.physics.survey import Survey
+from onward.physics.terms import Term, key_of
 from onward.physics.weighting import Weighting, ntk_weights, plain_sum
 from onward.state.train_state import TrainState
 from onward.torchutil import rng
+from onward.torchutil.modules import without_replica_wrapper
+from onward.torchutil.optimizers import by_name
 from onward.torchutil.private import is_compiled_in_place
 from onward.trainer import Trainer
 
@@ -54,11 +61,13 @@ class Problem:
             raise InputError('A Problem takes a dict such as {"pde": Constraint(...), ...}.')
         self._terms = {checks.plain_name(k, "A constraint's name"): v for k, v in named.items()}
         self._steps = Steps(self._terms, conf, held_out=False)
+        self._held_out = Steps(self._terms, conf, held_out=True)
         with rng.preserved(torch.device("cpu")):  # Faults show now, rather than in a data worker.
             for name in self._terms:
                 self._steps.sample(name, 0)
         rule = weighting or (ntk_weights if conf.ntk.use_ntk else plain_sum)
-        self._balancer = Balancer(rule, list(self._terms), self._residuals, conf.ntk)
+        self._survey, self._adapter = Survey(self._steps), Adapter(self._steps)
+        self._balancer = Balancer(rule, self._survey.all_keys, self._residuals, conf.ntk)
         self._formats = formats
 
     @property
@@ -70,13 +79,15 @@ class Problem:
         """What a recipe's `build` returns. It validates on points that training doesn't draw."""
         data = self._steps.as_data()
         batches = ConstraintRecorder(self._loss, data, formats=self._formats)
-        return Job(
-            state,
-            self._loss,
-            data,
-            validation=Steps(self._terms, self._conf, held_out=True).as_data(),
-            callbacks=[_Guard(self._conf), self._balancer, batches, *callbacks],
-        )
+        newtons = [
+            o for o in by_name(state.optimizer).values() if isinstance(o, AdamThenGaussNewton)
+        ]
+        for optimizer in newtons:
+            optimizer.add_curvature = partial(self._add_curvature, state)
+        self._survey.wanted = self._balancer.adapts or bool(newtons)
+        own = [_Guard(self._conf), self._survey, self._adapter, self._balancer, batches]
+        validation = self._held_out.as_data()
+        return Job(state, self._loss, data, validation=validation, callbacks=[*own, *callbacks])
 
     def trainer(
         self, state: TrainState, callbacks: Iterable[Callback] = (), **options: Any
@@ -91,28 +102,62 @@ class Problem:
         if torch.compiler.is_compiling():
             # Left to itself, the compiler would meet the error and quietly run this uncompiled.
             torch.compiler.disable(_refuse_compiling)("loss function")
-        # A batch with no point of a term still reports it, or the step's mean would be too high.
-        figures: dict[str, Any] = {f"loss_{name}": 0.0 for name in self._terms}
-        total, outputs = torch.zeros((), requires_grad=not share.samples), {}
-        for name, sample in share.samples.items():
+        parts = {name: self._part(name, share) for name in self._terms}
+        total = torch.zeros((), requires_grad=not any(parts.values()))
+        figures: dict[str, Any] = {}
+        outputs = {}
+        for name, part in parts.items():
+            if part is None:  # It is reported all the same, or the step's mean would be too high.
+                figures |= {f"loss_{key}": 0.0 for key in self._survey.keys[name]}
+                continue
             with naming(name):
-                outputs[name] = self._terms[name].evaluate(model, sample)
-            mean = outputs[name].residual.square().mean() * share.scales[name]
-            # Without adaptive weights, validation's loss can be compared from step to step.
-            adaptive = 1.0 if share.held_out else self._balancer.weights[name]
-            total = total + self._terms[name].weight * adaptive * mean
-            figures[f"loss_{name}"] = mean
+                equations = self._terms[name].evaluate(model, part.sample)
+            for equation, fields in equations.items():
+                if (key := key_of(name, equation)) in outputs:
+                    raise InputError(f"A constraint and an equation are both called {key!r}.")
+                outputs[key], squares = fields, fields.residual.square()
+                figures[f"loss_{key}"] = mean = squares.mean() * part.scale
+                if (importance := part.sample.importance) is not None:
+                    by_point = squares.reshape(len(squares), -1).mean(1)
+                    mean = (importance.to(squares) * by_point).mean() * part.scale
+                total = total + self._weight(name, equation, share.held_out) * mean
         return {"loss": total, **figures, "outputs": outputs}
+
+    def _part(self, name: str, share: Share) -> Part | None:
+        """A batch's points of a constraint."""
+        whole = self._held_out.whole if share.held_out else self._adapter.whole
+        if name in self._survey.coupled and share.count < share.slots:
+            # It can't be cut, so the first batch takes it for the whole step.
+            return None if share.first else Part(whole(name, share.step), share.slots / share.count)
+        if name in share.parts and (share.held_out or name not in self._adapter.held):
+            return share.parts[name]
+        return share.part_of(whole(name, share.step))
+
+    def _weight(self, name: str, equation: str, held_out: bool = False) -> float:
+        # Without adaptive weights, validation's loss can be compared from step to step.
+        adaptive = 1.0 if held_out else self._balancer.weights.get(key_of(name, equation), 1.0)
+        return self._terms[name].weight_of(equation) * adaptive
 
     def _residuals(self, model: nn.Module, step: int) -> dict[str, Tensor]:
         residuals = {}
         for name, term in self._terms.items():
-            with rng.preserved(torch.device("cpu")):
-                sample = self._steps.sample(name, step)
-            if len(sample) > WEIGHTING_POINTS:
+            sample = self._adapter.whole(name, step)
+            if len(sample) > WEIGHTING_POINTS and name not in self._survey.coupled:
                 sample = sample[torch.randperm(len(sample))[:WEIGHTING_POINTS]]
-            residuals[name] = term.evaluate(model, sample).residual
+            for equation, fields in term.evaluate(model, sample).items():
+                residuals[key_of(name, equation)] = fields.residual
         return residuals
+
+    @torch.enable_grad()
+    def _add_curvature(self, state: TrainState, matrix: Tensor, parameters: list[Tensor]) -> None:
+        """Every rank takes all points, and so finds the same matrix without sending it."""
+        model = without_replica_wrapper(state.model)
+        for name, term in self._terms.items():
+            jacobians = coupled_jacobians if name in self._survey.coupled else pointwise_jacobians
+            sample, weights = self._adapter.whole(name, state.step), partial(self._weight, name)
+            with naming(name):
+                for block in jacobians(term, model, parameters, sample, weights):
+                    add_gram(matrix, block)
 
 
 class _Guard(Callback):

@@ -24,6 +24,7 @@ from onward.physics import checks
 from onward.physics.fields import Fields, named_tensors, shaped_like
 from onward.physics.output import FORMATS, check_formats, require_writers, write_fields
 from onward.physics.tables import add_row
+from onward.physics.terms import ONLY, by_equation, key_of
 from onward.runfolder.folder import RunFolder
 from onward.state.scoring import scoring
 from onward.step.loss import Loss, LossFn
@@ -151,11 +152,12 @@ class Validator(Inferencer):
     """Compares with a reference every `rec_validation_freq` steps, and in `Trainer.validate()`.
 
     It logs ‖prediction − truth‖ / ‖truth‖ as `validation/l2_relative_error`, or with a `name` as
-    `validation/<name>/l2_relative_error`, and writes to `results/validators/<name>/`.
+    `validation/<name>/l2_relative_error`, and writes to `results/validators/<name>/`. Named fields
+    are scored together, and each by itself as `validation/<field>/l2_relative_error`.
 
     Args:
-        truth: a row for each input, or a function that gives them.
-        predict: as for an Inferencer, but it gives one tensor. So are the `options`.
+        truth: a row for each input, or a dict of such fields, or a function that gives either.
+        predict: as for an Inferencer. So are the `options`.
     """
 
     _folder, _cadence_key = "validators", "rec_validation_freq"
@@ -164,31 +166,54 @@ class Validator(Inferencer):
         self, inputs: Any, truth: Any, predict: Predict | None = None, **options: Any
     ) -> None:
         super().__init__(inputs, predict, **options)
-        self._truth = checks.rows(truth(self._inputs) if callable(truth) else truth, "truth")
-        if len(self._truth) != len(self._inputs):
-            raise InputError(f"truth has {len(self._truth)} rows, for {len(self._inputs)} inputs.")
-        if not self._truth.any():
-            raise InputError("The truth is 0 everywhere, so no error is relative to it.")
-        scope = "" if self._name == "default" else f"{self._name}/"
-        self._key = f"validation/{scope}l2_relative_error"
+        given = by_equation(truth(self._inputs) if callable(truth) else truth)
+        self._truths = {}
+        for field, values in given.items():
+            what = "truth" if field == ONLY else f"truth[{field!r}]"
+            self._truths[field] = rows = checks.rows(values, what)
+            if len(rows) != len(self._inputs):
+                raise InputError(f"{what} has {len(rows)} rows, for {len(self._inputs)} inputs.")
+            if not rows.any():
+                raise InputError(f"The {what} is 0 everywhere, so no error is relative to it.")
 
-    def _compare(self, model: nn.Module) -> tuple[float, dict[str, Tensor]]:
-        predictions = [*self._predictions(model).values()]
-        if len(predictions) != 1:
-            raise InputError("A Validator compares one tensor. Give each field its own, by name.")
-        prediction = predictions[0].double()
-        truth = shaped_like(prediction, self._truth)
-        fields = {"prediction": prediction, "truth": truth, "error": prediction - truth}
-        return float(fields["error"].norm() / truth.norm()), fields
+    def _compare(self, model: nn.Module) -> dict[str, Fields]:
+        predictions = self._predictions(model)
+        if len(predictions) == len(self._truths) == 1 and (
+            ONLY in self._truths or "prediction" in predictions
+        ):
+            predictions = dict(zip(self._truths, predictions.values(), strict=True))
+        if not self._truths.keys() <= predictions.keys():
+            truths = "one tensor" if ONLY in self._truths else f"the fields {[*self._truths]}"
+            raise InputError(
+                f"The truth is {truths}, but the model or predict gives {[*predictions]}. To score "
+                "several fields, give both as dicts with the same names."
+            )
+        found = {field: predictions[field].double() for field in self._truths}
+        return {
+            field: Fields(self._inputs, prediction, shaped_like(prediction, self._truths[field]))
+            for field, prediction in found.items()
+        }
+
+    def _errors(self, compared: Mapping[str, Fields]) -> dict[str, float]:
+        scope = "validation/" if self._name == "default" else f"validation/{self._name}/"
+        groups = {f"{field}/": [each] for field, each in compared.items() if field != ONLY}
+        errors = {}
+        for group, members in {"": [*compared.values()], **groups}.items():
+            error = torch.cat([fields.residual.flatten() for fields in members])
+            truth = torch.cat([fields.target.flatten() for fields in members])
+            errors[f"{scope}{group}l2_relative_error"] = float(error.norm() / truth.norm())
+        return errors
 
     def _record(self, run: Run, model: nn.Module) -> None:
-        error, fields = self._compare(model)
-        run.log(self._key, error)
-        self._write(run, self._name, self._inputs, fields)
+        compared = self._compare(model)
+        run.log(self._errors(compared))
+        for field, each in compared.items():
+            values = {"prediction": each.prediction, "truth": each.target, "error": each.residual}
+            self._write(run, key_of(self._name, field), self._inputs, values)
 
     def on_validation_end(self, run: Run, metrics: dict[str, float]) -> None:
         with _observing(run) as model:
-            metrics[self._key] = self._compare(model)[0]
+            metrics.update(self._errors(self._compare(model)))
 
 
 class Monitor(_Recorder):

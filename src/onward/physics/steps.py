@@ -2,39 +2,60 @@
 
 An example is a slot: one of `batch_size × grad_agg_freq` equal parts of a step. A step's points
 are a function of its number, and whichever pass or rank gets some slots takes that part of each
-constraint's points. So the Trainer needs to know nothing of constraints, and saves nothing.
+constraint's points. So the Trainer needs to know nothing of constraints, and saves nothing. Points
+that depend on the model are the exception, and adapter.py keeps those.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.overrides import TorchFunctionMode
 from xxhash import xxh3_64_intdigest
 
 from onward.conf import TrainingConf
+from onward.data.kinds import Portions
 from onward.data.spec import Data
 from onward.errors import InputError
-from onward.physics.constraints import Sample, Term
+from onward.physics.terms import Sample, Term
 from onward.torchutil import rng
 from onward.torchutil.tree import leaves
 
 
 @dataclass
-class Share:
-    """A batch: some slots' part of each constraint."""
-
-    samples: dict[str, Sample]
-    scales: dict[str, float]
-    """What a term's mean over its part counts for. The Trainer weighs a batch by its slots, but
+class Part:
+    sample: Sample
+    scale: float
+    """What the mean over these points counts for. The Trainer weighs a batch by its slots, but
     points seldom divide evenly over those."""
+
+
+@dataclass
+class Share:
+    """A batch: `count` of a step's `slots`, from `first` on."""
+
+    step: int
+    first: int
+    count: int
+    slots: int
     held_out: bool
+    parts: dict[str, Part | None]
+    """Of each constraint whose sampler doesn't look at the model. None has no points here."""
     problem: list[float]
     """Sums over every term's weight, target and fixed points. A resume compares its next batch with
     the checkpoint's, and by these it notices a change to any part of the problem."""
+
+    def part_of(self, whole: Sample) -> Part | None:
+        # Rounded up, so that a step's first batch has some of every constraint.
+        ends = self.first, self.first + self.count
+        start, stop = (-(-n * len(whole) // self.slots) for n in ends)
+        scale = (stop - start) * self.slots / (len(whole) * self.count)
+        return Part(whole[start:stop], scale) if start < stop else None
 
 
 @contextmanager
@@ -48,33 +69,72 @@ def naming(name: str) -> Iterator[None]:
 
 
 def _sum_of(term: Term) -> float:
-    numbers = (leaf for _, leaf in leaves(vars(term)) if isinstance(leaf, float | torch.Tensor))
+    found = (leaf for _, leaf in leaves(vars(term)))
+    numbers = (leaf for leaf in found if isinstance(leaf, float | torch.Tensor))
     return math.fsum(float(torch.as_tensor(leaf, dtype=torch.float64).sum()) for leaf in numbers)
 
 
-class Steps:
+class _UsesParameters(BaseException):
+    """Leaves a sampler, whatever errors that catches."""
+
+
+class _WithoutParameters(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for arg in (*args, *(kwargs or {}).values()):
+            for item in arg if isinstance(arg, list | tuple) else (arg,):
+                if isinstance(item, torch.nn.Parameter):
+                    raise _UsesParameters
+        return func(*args, **kwargs or {})
+
+
+class Steps(Portions):
+    unit = "points"
+
     def __init__(self, terms: Mapping[str, Term], conf: TrainingConf, *, held_out: bool) -> None:
-        self._terms, self._conf, self._held_out = terms, conf, held_out
+        self.terms, self._conf, self._held_out = terms, conf, held_out
         self._slots = conf.batch_size * conf.grad_agg_freq
-        self._problem = [_sum_of(term) for term in terms.values()]
-        self._latest: dict[str, tuple[int, Sample]] = {}
+        self.sums = {name: _sum_of(term) for name, term in terms.items()}
+        points = sum(term.rows_per_step(conf) * term.points_per_row for term in terms.values())
+        self.per_example = points / self._slots
+        self._latest: dict[str, dict[int, Sample | None]] = {name: {} for name in terms}
 
     def as_data(self) -> Data:
         if self._held_out:
             return Data(self, collate_fn=self._collate)
         return Data(self, collate_fn=self._collate, order=self._epoch)
 
-    def sample(self, name: str, step: int) -> Sample:
-        """All of a constraint's points in a step, which counts from 0."""
-        term, conf = self._terms[name], self._conf
+    def draw(self, name: str, edition: int) -> Sample:
+        """It seeds the generators by name, so that a new constraint changes no other's points."""
+        purpose = rng.Purpose.VALIDATION_LOAD if self._held_out else rng.Purpose.LOAD
+        seed = rng.derive(self._conf.seed, purpose, xxh3_64_intdigest(name.encode()))
+        return self.terms[name].draw(edition, seed, self._conf)
+
+    def sample(self, name: str, step: int) -> Sample | None:
+        """All of a constraint's points in a step, which counts from 0; or None if its sampler
+        looks at a model, and so mustn't be called just any time."""
+        latest = self._latest[name]
         with naming(name):
-            edition = term.edition(step, conf)
-            if name not in self._latest or self._latest[name][0] != edition:
-                # By name, so that adding a constraint changes no other's points.
-                purpose = rng.Purpose.VALIDATION_LOAD if self._held_out else rng.Purpose.LOAD
-                seed = rng.derive(conf.seed, purpose, xxh3_64_intdigest(name.encode()))
-                self._latest[name] = edition, term.draw(edition, seed, conf)
-        return self._latest[name][1]
+            if (edition := self.terms[name].edition(step, self._conf)) in latest:
+                return latest[edition]
+            try:
+                with _WithoutParameters():
+                    sample = self.draw(name, edition)
+            except _UsesParameters:
+                sample = None
+        if not self._held_out:  # Each validation should see a sampler as a resumed run's would.
+            # The one before stays, as the next step's batch may be loaded while this one runs.
+            self._latest[name] = dict([*latest.items()][-1:]) | {edition: sample}
+        return sample
+
+    def whole(self, name: str, step: int) -> Sample:
+        """The same in any case, for the model as it is now. The generators stay as they are."""
+        with rng.preserved(torch.device("cpu")):
+            if (sample := self.sample(name, step)) is not None:
+                return sample
+            with naming(name), torch.enable_grad():
+                return self.draw(name, self.terms[name].edition(step, self._conf))
 
     def __len__(self) -> int:
         return self._slots if self._held_out else 2**62
@@ -84,17 +144,15 @@ class Steps:
 
     def _epoch(self, epoch: int) -> NDArray[np.int64]:
         """An epoch is as many steps as it takes to use every fixed point."""
-        size = self._slots * max(term.steps_per_epoch(self._conf) for term in self._terms.values())
+        size = self._slots * max(term.steps_per_epoch(self._conf) for term in self.terms.values())
         return np.arange(epoch * size, (epoch + 1) * size)
 
     def _collate(self, slots: list[int]) -> Share:
         step, first = divmod(slots[0], self._slots)
-        share = Share({}, {}, self._held_out, self._problem)
-        for name in self._terms:
-            whole = self.sample(name, step)
-            # Rounded up, so that a step's first batch has some of every constraint.
-            start, stop = (-(-n * len(whole) // self._slots) for n in (first, first + len(slots)))
-            if start < stop:
-                share.samples[name] = whole[start:stop]
-                share.scales[name] = (stop - start) * self._slots / (len(whole) * len(slots))
+        share = Share(
+            step, first, len(slots), self._slots, self._held_out, {}, [*self.sums.values()]
+        )
+        for name in self.terms:
+            if (whole := self.sample(name, step)) is not None:
+                share.parts[name] = share.part_of(whole)
         return share

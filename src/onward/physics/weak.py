@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from onward.conf import TrainingConf, VariationalTraining
 from onward.errors import InputError, warn
 from onward.physics import bases, checks
-from onward.physics.constraints import Sample, Term
 from onward.physics.fields import Fields
 from onward.physics.geometry import product
+from onward.physics.terms import ONLY, Sample, Term, differentiable
 from onward.torchutil import rng
 
 MAX_FUNCTIONS, MAX_NODES = 500, 5000
@@ -62,6 +62,10 @@ class WeakConstraint(Term):
             )
         self._centers = product([(axis[1:] + axis[:-1]) / 2 for axis in axes])
         self._radii = product([axis.diff() / 2 for axis in axes])
+        self.points_per_row = self._points ** len(axes)
+
+    def rows_per_step(self, conf: TrainingConf) -> int:
+        return len(self._centers)
 
     def edition(self, step: int, conf: TrainingConf) -> int:
         return 0 if _variational(conf).use_quadratures else step
@@ -85,12 +89,12 @@ class WeakConstraint(Term):
         tables = product(nodes), reduce(torch.kron, values), torch.stack(gradients, dim=1)
         return Sample((self._centers, self._radii), tables)
 
-    def evaluate(self, model: nn.Module, sample: Sample) -> Fields:
+    def predict(self, model: nn.Module, sample: Sample) -> dict[str, Tensor]:
         centers, radii, nodes, values, gradients = (
             checks.for_model(tensor, model) for tensor in (*sample.rows, *sample.shared)
         )
         (elements, dim), count = centers.shape, len(nodes)
-        x = (centers[:, None] + radii[:, None] * nodes).flatten(0, 1).requires_grad_()
+        x = differentiable((centers[:, None] + radii[:, None] * nodes).flatten(0, 1))
         flux, source = _parts(self._form(model, x), x)
         integrals = []
         if flux is not None:
@@ -99,8 +103,14 @@ class WeakConstraint(Term):
         if source is not None:
             by_element = source.reshape(elements, count, -1)
             integrals.append(torch.einsum("eqk,qv->ekv", by_element, values))
-        residual = reduce(torch.add, integrals).flatten(1) * radii.prod(1, keepdim=True)
-        return Fields(centers, residual, torch.zeros_like(residual))
+        return {ONLY: reduce(torch.add, integrals).flatten(1) * radii.prod(1, keepdim=True)}
+
+    def evaluate(self, model: nn.Module, sample: Sample) -> dict[str, Fields]:
+        centers, residual = (
+            checks.for_model(sample.rows[0], model),
+            self.predict(model, sample)[ONLY],
+        )
+        return {ONLY: Fields(centers, residual, torch.zeros_like(residual))}
 
 
 def _variational(conf: TrainingConf) -> VariationalTraining:

@@ -52,6 +52,8 @@ class Stepper:
             tally = objective.optimize(state.step, microbatches, examples, review)
             if tally.verdict is Verdict.APPLY:
                 result.updated = True
+                if tally.step_length is not None:
+                    self._rates[turn] = [tally.step_length] * len(self._rates[turn])
                 # The turns see the same batches, so these count once.
                 result.images = max(result.images, tally.images)
                 result.videos = max(result.videos, tally.videos)

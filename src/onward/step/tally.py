@@ -43,6 +43,8 @@ class Tally:
     """What the gradient has been divided by so far. None stands for the weight itself."""
     norm: Scalar | None = None
     """The gradient's norm before clipping, if it was computed."""
+    step_length: float | None = None
+    """What the optimizer's line search found, if it says so and uses no learning rate."""
     verdict = Verdict.APPLY
     """The same on every rank."""
     _is_read = False

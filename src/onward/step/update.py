@@ -101,4 +101,5 @@ class ClosureUpdate(Update):
         except _Rejected:
             return tallies[-1]
         self.schedules[0].step()
+        tallies[0].step_length = getattr(self._optimizers[0], "step_length", None)
         return tallies[0]
