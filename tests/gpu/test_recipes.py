@@ -23,12 +23,17 @@ def overrides(recipe, folder):
         return [f"data.path={support.shared_data('qm9/qm9_random_12k.npz')}"]
     if recipe == "video":
         return [f"data.path={support.shared_data('video')}"]
+    if recipe == "wave":
+        return ["gauss_newton.adam_steps=3"]
     return {"burgers": SHORT_PHYSICS, "poisson": SHORT_PHYSICS}.get(recipe, [])
 
 
 @pytest.mark.parametrize(
     "recipe",
-    ["digits", "qm9", "gpt", "finetune", "pretrain", "flow", "video", "burgers", "poisson", "wave"],
+    [
+        *("digits", "qm9", "gpt", "finetune", "pretrain", "flow", "video"),
+        *("burgers", "poisson", "wave", "allen_cahn", "cavity"),
+    ],
 )
 def test_a_recipe_resumes_exactly_and_is_scored_again(tmp_path, monkeypatch, recipe):
     monkeypatch.setenv("ONWARD_CACHE", str(tmp_path / "cache"))

@@ -11,8 +11,8 @@ from scipy.sparse import csc_array
 from torch.testing import assert_close
 
 from onward.errors import InputError
-from onward.physics import Box
-from onward.physics.datafiles import arrays, delimited, load_fields
+from onward.physics import Box, load_fields
+from onward.physics.datafiles import arrays, delimited
 from onward.recipes import burgers
 
 TABLE = [[0.0, 0.5, -1.25], [1.0, 1.5, 0.002], [2.0, 2.5, 300.0]]

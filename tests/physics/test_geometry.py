@@ -6,7 +6,7 @@ from scipy import stats
 from torch.testing import assert_close
 
 from onward.errors import InputError
-from onward.physics.geometry import Box, Disk, Interval
+from onward.physics import Box, Disk, Interval
 
 METHODS = ["uniform", "sobol", "latin_hypercube"]
 

@@ -13,7 +13,7 @@ import torch
 from torch.testing import assert_close
 
 from onward.errors import InputError, MissingExtraError
-from onward.physics.geometry import Box, Cylinder, Disk, Domain, Interval, Polygon, Sphere
+from onward.physics import Box, Cylinder, Disk, Domain, Interval, Polygon, Sphere
 
 PI = math.pi
 METHODS = ["uniform", "sobol", "latin_hypercube"]

@@ -8,7 +8,8 @@ import trimesh
 from torch.testing import assert_close
 
 from onward.errors import InputError
-from onward.physics.geometry import Box, Mesh, Sphere, mesh_files
+from onward.physics import Box, Mesh, Sphere
+from onward.physics.geometry import mesh_files
 
 QUADS = [(1, 2, 4, 3), (5, 7, 8, 6), (1, 5, 6, 2), (3, 4, 8, 7), (1, 3, 7, 5), (2, 6, 8, 4)]
 

@@ -1,6 +1,7 @@
 import math
 import re
 
+import pdes
 import pytest
 import support
 import torch
@@ -89,6 +90,12 @@ def test_the_manuals_example_solves_its_equation(tmp_path, monkeypatch):
     brief, count = re.subn(r"max_steps=\d+", "max_steps=210", example)
     assert count == 1
     monkeypatch.chdir(tmp_path)
-    exec(brief, {})
+    names = {}
+    exec(brief, names)
     assert support.read_log("runs/fisher")[-1][ERROR] < 0.02
     assert (tmp_path / "runs/fisher/results/validators/default/step-000000210.png").exists()
+    for later in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[1:]:
+        exec(later, names)
+    flow = {name: names[name] for name in ("flow", "wraps", "inflow")}
+    assert "train/loss_flow.momentum" in pdes.first_step(flow, sizes=(2, 3))[2]
+    assert "causal/pde" in pdes.first_step({"pde": names["pde"]})[2]

@@ -29,7 +29,8 @@ def shaped_like(prediction: Tensor, target: Any) -> Tensor:
     if values.squeeze().shape != prediction.squeeze().shape:
         raise InputError(
             f"The prediction has the shape {[*prediction.shape]}, and what it is compared with "
-            f"{[*values.shape]}. They need the same rows and columns."
+            f"{[*values.shape]}. They need the same rows and columns. One vector for all points is "
+            "written as one row, such as [[1, 0]]."
         )
     return values.reshape(prediction.shape)
 

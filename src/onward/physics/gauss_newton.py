@@ -13,7 +13,7 @@ from onward.physics import checks
 from onward.physics.terms import Sample, Term
 
 MAX_COUPLED_RESIDUALS = 256
-_ENTRIES_AT_ONCE, _BANDS = 2**19, 4
+_ENTRIES_AT_ONCE, _BANDS = 2**21, 4
 
 Weights = Callable[[str], float]
 """An equation's whole factor in the loss."""
@@ -57,8 +57,8 @@ def pointwise_jacobians(
         except RuntimeError as error:
             raise InputError(
                 "Gauss–Newton takes each point's derivatives with torch.func.vmap, which can't run "
-                f"this function or model: {error}\nUse torch.where in place of masks and branches, "
-                "and compute what needs NumPy in the target. Or train with AdamThenLBFGS."
+                "this function or model. Use torch.where in place of masks and branches, and "
+                f"compute what needs NumPy in the target; or train with AdamThenLBFGS.\n{error}"
             ) from error
         for equation, (parts, _) in found.items():
             block = torch.cat([part.reshape(*part.shape[:2], -1) for part in parts.values()], dim=2)

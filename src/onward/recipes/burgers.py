@@ -13,12 +13,15 @@ from torch import Tensor, nn
 
 from onward import Job, TrainState
 from onward.physics import (
+    MLP,
+    AdamThenGaussNewton,
     AdamThenLBFGS,
     Box,
     Constraint,
     Interval,
     Monitor,
     Problem,
+    ResidualSampling,
     Validator,
     gradient,
 )
@@ -27,7 +30,7 @@ VISCOSITY = 0.01 / math.pi
 
 
 def collocation(focus: float) -> Callable[[int], Tensor]:
-    """The initial flow runs towards x = 0 from both sides, so that is where the points crowd."""
+    """Even points; or with a `focus`, points that crowd where the shock is known to form."""
     even = Interval(-1, 1).during(0, 1).interior("sobol")
 
     def sample(count: int) -> Tensor:
@@ -45,23 +48,15 @@ def reference(points: Tensor) -> Tensor:
     return -((math.pi * origins).sin() * heat.softmax(1)).sum(1)
 
 
-class BurgersNet(nn.Module):
+class BurgersNet(MLP):
     """Meets the initial and boundary conditions whatever its weights are."""
 
     def __init__(self, width: int, depth: int) -> None:
-        super().__init__()
-        self.hidden = nn.ModuleList(nn.Linear(width if n else 2, width) for n in range(depth))
-        self.last = nn.Linear(width, 1)
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear):
-                nn.init.xavier_normal_(layer.weight)
+        super().__init__(2, 1, width, depth)
 
     def forward(self, points: Tensor) -> Tensor:
         x, t = points.unbind(1)
-        for layer in self.hidden:
-            points = layer(points).tanh()
-        free: Tensor = self.last(points)[:, 0]
-        return t * (1 - x * x) * free - (math.pi * x).sin()
+        return t * (1 - x * x) * super().forward(points)[:, 0] - (math.pi * x).sin()
 
 
 def residual(model: nn.Module, points: Tensor) -> Tensor:
@@ -76,6 +71,16 @@ def steepness(model: nn.Module) -> dict[str, Tensor]:
     return {"shock_slope": gradient(model(point), point)[0, 0]}
 
 
+def optimizer_for(model: nn.Module, config: Any) -> torch.optim.Optimizer:
+    """Gauss–Newton, unless the config has settings for L-BFGS."""
+    settings = config.optimizer
+    if settings.iterations is None and settings.history is None:
+        adam = {k: v for k, v in settings.items() if k not in ("iterations", "history")}
+        return AdamThenGaussNewton(model.parameters(), **adam, **config.gauss_newton)
+    iterations = 20 if settings.iterations is None else settings.iterations
+    return AdamThenLBFGS(model.parameters(), **{**settings, "iterations": iterations})
+
+
 def build(config: Any, place: Callable[[nn.Module], nn.Module]) -> Job:
     data = config.data
     model = place(BurgersNet(**config.model).double())
@@ -84,9 +89,10 @@ def build(config: Any, place: Callable[[nn.Module], nn.Module]) -> Job:
         collocation(data.focus),
         batch_size=data.points,
         resample_every=data.resample_every,
+        adapt=ResidualSampling(**data.adapt) if data.get("adapt") and data.resample_every else None,
     )
     grid = Box([-1, 0], [1, 0.99]).grid(256, 100)
     return Problem({"pde": pde}, config.training).job(
-        TrainState(model, AdamThenLBFGS(model.parameters(), **config.optimizer)),
+        TrainState(model, optimizer_for(model, config)),
         [Validator(grid, reference, labels=("x", "t")), Monitor(steepness)],
     )

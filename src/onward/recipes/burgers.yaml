@@ -1,26 +1,35 @@
-# Solve Burgers' equation through its shock with a physics-informed network, by Adam and L-BFGS.
+# Solve Burgers' equation through its shock, by Gauss–Newton on points that follow the residual.
 build: onward.recipes.burgers.build
+revision: 2
 
 data:
-  points: 2048
-  focus: 4.0  # how strongly the points crowd towards x = 0; 0 spreads them evenly
-  resample_every: 25
+  points: 1024
+  resample_every: 1
+  adapt:  # null leaves the points as they are drawn
+    pool: 6
+    power: 2.0
+  focus: 0.0  # above 0, the points crowd towards x = 0, which takes knowing the solution
 
 model:
-  width: 20
-  depth: 4
+  width: 16
+  depth: 5
 
 optimizer:
-  lr: 5e-3
-  adam_steps: 500
-  iterations: 20  # of L-BFGS, in each later step
-  history: null  # all of it, as a dense matrix, which 1,341 parameters can afford
+  adam_steps: 0
+  lr: 5e-3  # for those
+  # With either of these, L-BFGS takes the place of Gauss–Newton.
+  iterations: null
+  history: null
+
+gauss_newton:
+  damping: 1e-2
+  memory: 0.8
 
 training:
   deterministic: true
-  max_steps: 750
-  rec_results_freq: 50
-  rec_constraint_freq: 500
+  max_steps: 1200
+  rec_results_freq: 200
+  rec_constraint_freq: 600
   summary_freq: 10
-  print_stats_freq: 25
-  save_network_freq: 50
+  print_stats_freq: 50
+  save_network_freq: 100

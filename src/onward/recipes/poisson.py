@@ -7,10 +7,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from onward import Job, TrainState
 from onward.physics import (
+    MLP,
     AdamThenLBFGS,
     Constraint,
     Interval,
@@ -31,22 +33,13 @@ def reference(x: Tensor) -> Tensor:
     return 0.1 * (8 * math.pi * x).sin() + (80 * x).tanh()
 
 
-class SineNet(nn.Module):
+class SineNet(MLP):
     def __init__(self, width: int, depth: int, frequency: float) -> None:
-        super().__init__()
+        super().__init__(1, 1, width, depth, torch.sin)
         self.frequency = frequency
-        self.hidden = nn.ModuleList(nn.Linear(width if n else 1, width) for n in range(depth))
-        self.last = nn.Linear(width, 1)
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear):
-                nn.init.xavier_normal_(layer.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.frequency * x
-        for layer in self.hidden:
-            x = layer(x).sin()
-        u: Tensor = self.last(x)
-        return u
+        return super().forward(self.frequency * x)
 
 
 def weak_form(model: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:

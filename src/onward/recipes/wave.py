@@ -13,7 +13,18 @@ from torch import Tensor, nn
 
 from onward import Job, TrainState
 from onward.callbacks import CosineSchedule
-from onward.physics import Box, Constraint, Interval, Problem, Validator, gradient, hessian
+from onward.physics import (
+    MLP,
+    AdamThenGaussNewton,
+    Box,
+    Constraint,
+    FourierFeatures,
+    Interval,
+    Problem,
+    Validator,
+    gradient,
+    hessian,
+)
 
 SPEED = 2.0
 
@@ -29,27 +40,19 @@ def reference(points: Tensor) -> Tensor:
     return x.sin() * (2 * t).cos() + 0.5 * (4 * x).sin() * (8 * t).cos()
 
 
-class FourierNet(nn.Module):
+class FourierNet(MLP):
     """An MLP on random Fourier features, which let it learn fast oscillations."""
 
     frequencies: Tensor
 
     def __init__(self, features: int, scales: list[float], width: int, depth: int) -> None:
-        super().__init__()
-        self.register_buffer(
-            "frequencies", torch.randn(2, features) * torch.tensor(scales)[:, None]
-        )
-        sizes = [width if n else 2 * features for n in range(depth)]
-        self.hidden = nn.ModuleList(nn.Linear(size, width) for size in sizes)
-        self.last = nn.Linear(width, 1)
+        super().__init__(2 * features, 1, width, depth)
+        # The model's own buffer, because saved runs of this recipe have it under that name.
+        self.register_buffer("frequencies", FourierFeatures(2, features, [*scales]).frequencies)
 
     def forward(self, points: Tensor) -> Tensor:
         angles = points @ self.frequencies
-        features = torch.cat([angles.sin(), angles.cos()], dim=1)
-        for layer in self.hidden:
-            features = layer(features).tanh()
-        u: Tensor = self.last(features)[:, 0]
-        return u
+        return super().forward(torch.cat([angles.sin(), angles.cos()], dim=1))[:, 0]
 
 
 def residual(model: nn.Module, points: Tensor) -> Tensor:
@@ -71,8 +74,13 @@ def build(config: Any, place: Callable[[nn.Module], nn.Module]) -> Job:
         "shape": Constraint(None, string.initial(method), target=initial_shape, batch_size=edge),
         "rest": Constraint(velocity, string.initial(method), batch_size=edge),
     }
-    grid = Box([0, 0], [1, 1]).grid(201)
-    return Problem(constraints, config.training).job(
-        TrainState(model, torch.optim.Adam(model.parameters(), **config.optimizer)),
-        [Validator(grid, reference, labels=("x", "t")), CosineSchedule(min_lr=0, warmup_steps=200)],
+    problem = Problem(constraints, config.training)
+    score = Validator(Box([0, 0], [1, 1]).grid(201), reference, labels=("x", "t"))
+    if not config.get("gauss_newton"):
+        adam = torch.optim.Adam(model.parameters(), **config.optimizer)
+        schedule = CosineSchedule(min_lr=0, warmup_steps=200)
+        return problem.job(TrainState(model, adam), [score, schedule])
+    newton = AdamThenGaussNewton(
+        model.double().parameters(), **config.optimizer, **config.gauss_newton
     )
+    return problem.job(TrainState(model, newton), [score])

@@ -6,18 +6,34 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from onward import recipes
 from onward.errors import CheckpointError, InputError
-from onward.location import Given
+from onward.location import Given, Url, as_location
 from onward.runfolder.folder import RunFolder
 from onward.storage.copies import local_copy
 from onward.text import read_text
 from onward.yaml_jobs.compose import MAX_YAML_BYTES, compose
+from onward.yaml_jobs.yamlfile import read_yaml
 
 
 def saved_config(run: Given, overrides: Sequence[str], *, instead: str) -> DictConfig:
     """`run` may also be one of its checkpoints. `instead` says what a script's author can do."""
     with local_copy(run) as path:
         return _saved_config(path.resolve(), overrides, instead)
+
+
+def begun_with_older_defaults(recipe: str, config: DictConfig) -> Path | None:
+    """The saved config of the run in `run_dir`, if an earlier revision of this bundled recipe began
+    it. The same command must go on with that run, whatever the recipe's defaults are now."""
+    if recipe not in recipes.bundled() or "revision" not in config or config.run_dir is None:
+        return None
+    if isinstance(run_dir := as_location(config.run_dir), Url):
+        return None
+    if not (path := RunFolder(run_dir).config).is_file():
+        return None
+    saved = read_yaml(path)
+    older = saved.get("build") == config.build and saved.get("revision", 1) != config.revision
+    return path if older else None
 
 
 def _saved_config(run: Path, overrides: Sequence[str], instead: str) -> DictConfig:

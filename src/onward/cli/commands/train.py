@@ -28,9 +28,14 @@ def train(
       onward train gpt training.hang_timeout_minutes=10 --restarts 5
     """
     from onward.yaml_jobs.compose import compose
+    from onward.yaml_jobs.saved_config import begun_with_older_defaults
 
     overrides = overrides or []
     config = compose(recipe, overrides)  # A mistake in it is reported once, and before torch loads.
+    if saved := begun_with_older_defaults(recipe, config):
+        typer.echo(f"The defaults of {recipe} have changed since. This run keeps those in {saved}.")
+        recipe = str(saved)
+        config = compose(recipe, overrides)
     if restarts:
         arguments = ["train", f"--ranks={ranks}", recipe, *overrides]
         raise typer.Exit(supervise(arguments, config.run_dir, restarts))

@@ -1,0 +1,209 @@
+from functools import partial
+
+import pytest
+import pytorch_optimizer
+import ranks
+import support
+import torch
+import toy
+from pdes import first_step, flat, gradient_of, trainer
+from torch.testing import assert_close
+
+from onward.errors import InputError, OnwardWarning
+from onward.physics import (
+    AdamThenGaussNewton,
+    AdamThenLBFGS,
+    Box,
+    CausalWeights,
+    Constraint,
+    IntegralConstraint,
+    ResidualSampling,
+    gradient,
+)
+
+SQUARE = Box([0, 0], [1, 1])
+EVEN = SQUARE.interior()
+ADAM = partial(torch.optim.Adam, lr=0.05)
+
+
+def transport(model, x):
+    return gradient(model(x), x).sum(1) - (5 * x[:, 0]).sin()
+
+
+def worst_points(model, count):
+    candidates = EVEN(4 * count).requires_grad_()
+    return candidates[transport(model, candidates).abs().topk(count).indices].detach()
+
+
+def adapting(kind, model, count=12):
+    options = {"batch_size": count, "resample_every": 4}
+    if kind == "a sampler that looks at the model":
+        return {"pde": Constraint(transport, partial(worst_points, model), **options)}
+    if kind == "a part of the domain that follows the model":
+        part = SQUARE.interior(where=lambda x: model(x)[:, 0].tanh() > 2 * x[:, 0] - 1)
+        return {"pde": Constraint(transport, part, **options)}
+    options |= {"adapt": ResidualSampling(), "causal": CausalWeights(4)}
+    total = IntegralConstraint(None, EVEN, target=1, batch_size=count)
+    return {"pde": Constraint(transport, EVEN, **options), "total": total}
+
+
+@pytest.mark.parametrize(
+    ("kind", "optimizer", "workers"),
+    [
+        ("a sampler that looks at the model", ADAM, 0),
+        ("a sampler that looks at the model", ADAM, 1),
+        ("a part of the domain that follows the model", ADAM, 0),
+        ("built in", partial(AdamThenLBFGS, adam_steps=2, iterations=2), 0),
+        ("built in", partial(AdamThenGaussNewton, adam_steps=2), 0),
+        ("built in", partial(pytorch_optimizer.SOAP, precondition_frequency=2), 0),
+    ],
+)
+def test_adaptive_training_resumes_exactly_from_any_step(tmp_path, kind, optimizer, workers):
+    def run(folder, *callbacks, **more):
+        settings = {"max_steps": 7, "save_network_freq": 1, "rec_validation_freq": 3, **more}
+        make = partial(adapting, kind)
+        return trainer(make, tmp_path / folder, *callbacks, optimizer=optimizer, **settings)
+
+    run("whole").fit()
+    for step in (2, 4, 5, 7):
+        with pytest.raises(toy.Crash):
+            run("broken", toy.At(step, toy.crash), num_workers=workers).fit()
+    run("broken", num_workers=workers).fit()
+    support.assert_same_run(tmp_path / "broken", tmp_path / "whole")
+    assert run("whole").replay(7).matches
+
+
+def test_a_sampler_that_looks_at_the_model_sees_it_as_the_step_begins():
+    seen = []
+
+    def constraints(model):
+        def sampler(count):
+            seen.append(flat(model.parameters()))
+            return EVEN(count)
+
+        return {"pde": Constraint(transport, sampler, batch_size=5, resample_every=2)}
+
+    begun = []
+    note = toy.At(2, lambda run: begun.append(flat(run.state.model.parameters())))
+    trainer(constraints, None, note, optimizer=ADAM, max_steps=4).fit()
+    assert len(seen) == 3 and torch.equal(seen[1], begun[0])  # The third is validation's.
+
+
+def test_kept_points_give_way_to_a_changed_constraint(tmp_path):
+    sizes = []
+
+    def run(count, steps):
+        def spy(model, x):
+            sizes.append(len(x))
+            return transport(model, x)
+
+        pde = Constraint(spy, EVEN, batch_size=count, resample_every=9, adapt=ResidualSampling())
+        trainer({"pde": pde}, tmp_path, max_steps=steps).fit()
+
+    run(5, 2)
+    sizes.clear()
+    with pytest.warns(OnwardWarning, match="data"):
+        run(7, 4)
+    assert set(sizes) == {7}
+
+
+@pytest.mark.parametrize(("power", "floor", "share"), [(1, 0, 3 / 4), (2, 0, 7 / 8), (1, 1, 5 / 8)])
+def test_points_follow_the_residual_to_the_power_plus_the_floor(power, floor, share):
+    """The residual is x, so the density of x is xᵖ(p + 1) + floor, normalised."""
+    seen = []
+
+    def residual(model, x, normals):
+        seen.append((x.detach(), normals))
+        return x[:, 0] + 0 * model(x)[:, 0]
+
+    rule = ResidualSampling(pool=50, power=power, floor=floor)
+    top = SQUARE.boundary(normals=True, where=lambda x: x[:, 1] % 1 == 0)
+    first_step({"a": Constraint(residual, top, batch_size=4000, adapt=rule)})
+    (chosen, normals), (held_out, _) = seen[-2:]
+    assert (chosen[:, 0] > 0.5).double().mean() == pytest.approx(share, abs=0.025)
+    assert len(chosen.unique(dim=0)) == 4000 and torch.equal(normals[:, 1], 2 * chosen[:, 1] - 1)
+    assert (held_out[:, 0] > 0.5).double().mean() == pytest.approx(0.5, abs=0.025)
+
+
+@pytest.mark.parametrize("batches", [1, 3])
+def test_causal_weights_are_those_of_the_formula(batches):
+    x = SQUARE.grid(5, 4)
+    pde = Constraint(transport, x, causal=CausalWeights(slabs=4, tolerance=2))
+    model, found, metrics = first_step({"pde": pde}, grad_agg_freq=batches)
+    by_time = transport(model, x.clone().requires_grad_()).square().view(5, 4).mean(0)
+    weights = (-2 * (by_time.cumsum(0) - by_time)).exp().detach()
+    assert_close(found, gradient_of((weights * by_time).mean(), model))
+    assert metrics["causal/pde"] == pytest.approx(weights[-1].item())
+    assert metrics["train/loss_pde"] == pytest.approx(by_time.mean().item())
+    assert metrics["validation/loss"] == pytest.approx(by_time.mean().item())
+
+
+def by_hand_causal(model, x):
+    r = transport(model, x)
+    earlier = x[None, :, 1] < x[:, None, 1]
+    return r * (-(earlier * r.detach() ** 2).mean(1)).exp()
+
+
+COUPLED = {
+    "a mean": lambda model, x: model(x) - model(x).mean(),
+    "detached weights": by_hand_causal,
+    "a reshape": lambda model, x: model(x).view(6, 8).cumsum(1).flatten(),
+    "the place": lambda model, x: model(x)[:, 0] * torch.arange(len(x)),
+    "a dict": lambda model, x: {"u": model(x), "scaled": model(x) / model(x).abs().max()},
+    "noise": lambda model, x: model(x) - model(x).mean() + 1e-9 * torch.randn(len(x), 1),
+    "much noise": lambda model, x: {"u": model(x).cumsum(0), "noise": torch.randn(len(x))},
+}
+
+
+def coupled(name, batches):
+    x = SQUARE.grid(6, 8)
+    constraints = {"a": Constraint(COUPLED[name], x), "b": Constraint(None, x[:2], target=1)}
+    _, found, metrics = first_step(constraints, grad_agg_freq=batches)
+    steady = {k: v for k, v in metrics.items() if "loss_" in k and "noise" not in k}
+    return found, steady
+
+
+@pytest.mark.parametrize("name", COUPLED)
+def test_a_residual_that_couples_its_points_is_not_cut_by_accumulation(name):
+    assert_close(coupled(name, 5), coupled(name, 1))
+
+
+def test_noise_alone_does_not_keep_a_step_from_being_cut():
+    sizes = []
+
+    def noisy(model, x):
+        sizes.append(len(x))
+        return model(x) + torch.randn(len(x), 1)
+
+    first_step({"a": Constraint(noisy, EVEN, batch_size=20)}, grad_agg_freq=4)
+    assert max(sizes) == 20
+
+
+def test_ranks_and_accumulation_train_like_one_batch():
+    def train(batches):
+        found = [coupled("detached weights", batches)]
+        for kind in ("built in", "a sampler that looks at the model"):
+            make = partial(adapting, kind, count=12 // batches)
+            run = trainer(make, optimizer=AdamThenGaussNewton, max_steps=5, grad_agg_freq=batches)
+            run.fit()
+            found.append(flat(run.state.model.parameters()))
+        return found
+
+    expected = train(1)
+    for found in [train(3), *ranks.results(2, lambda rank: train(1))]:
+        assert_close(found, expected, rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Constraint(None, [0.0], adapt=ResidualSampling()), "needs a sampler"),
+        (lambda: Constraint(None, EVEN, batch_size=1, adapt=True), "must be a ResidualSampling"),
+        (lambda: Constraint(None, [0.0], causal=CausalWeights), "must be a CausalWeights"),
+        (lambda: ResidualSampling(pool=1), "pool"),
+        (lambda: CausalWeights(tolerance=-1), "tolerance"),
+    ],
+)
+def test_bad_settings_are_refused(make, message):
+    with pytest.raises(InputError, match=message):
+        make()
