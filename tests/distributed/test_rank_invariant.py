@@ -21,7 +21,17 @@ from onward.callbacks import MetricCallback, SpikeGuard
 from onward.conf import NTKConf
 from onward.data import Mixture
 from onward.metrics import MeanMetric, Metric
-from onward.physics import AdamThenLBFGS, Constraint, Interval, Problem, laplacian
+from onward.physics import (
+    AdamThenGaussNewton,
+    AdamThenLBFGS,
+    CausalWeights,
+    Constraint,
+    IntegralConstraint,
+    Interval,
+    Problem,
+    ResidualSampling,
+    laplacian,
+)
 
 
 def job(run_dir, **settings):
@@ -100,7 +110,7 @@ def with_a_noisy_hook(weights):
     return optimizer
 
 
-def physics(run_dir):
+def physics(run_dir, adaptive=False):
     conf = TrainingConf(max_steps=4, batch_size=1, grad_agg_freq=5, summary_freq=1, device="cpu")
     conf.rank_invariant, conf.ntk = True, NTKConf(use_ntk=True, run_freq=2)
     setup(conf)
@@ -111,7 +121,12 @@ def physics(run_dir):
         ),
         "ends": Constraint(None, line.boundary(), batch_size=3),
     }
-    state = TrainState(model, AdamThenLBFGS(model.parameters(), adam_steps=2))
+    if adaptive:
+        rules = {"adapt": ResidualSampling(), "causal": CausalWeights(3), "resample_every": 2}
+        constraints["fit"] = Constraint(None, line.interior(), batch_size=2, **rules)
+        constraints["mass"] = IntegralConstraint(None, line.interior(), target=1, batch_size=2)
+    optimizer = AdamThenGaussNewton if adaptive else AdamThenLBFGS
+    state = TrainState(model, optimizer(model.parameters(), adam_steps=2))
     return Problem(constraints, conf).trainer(state, run_dir=run_dir)
 
 
@@ -223,6 +238,7 @@ JOBS = {
         max_steps=3,
     ),
     "physics": physics,
+    "adaptive physics": partial(physics, adaptive=True),
     "metrics": with_metrics,
     "a stream": partial(job, data=toy.Stream(31), validation=toy.Stream(9)),
     "a mixture and a ramp": partial(

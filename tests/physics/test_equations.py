@@ -125,7 +125,7 @@ def test_a_validator_scores_each_field_and_all_together(tmp_path):
     for field, columns in {"u/": [0], "p/": [1], "": [0, 1]}.items():
         expected = (errors[:, columns].norm() / both[:, columns].norm()).item()
         assert metrics[f"validation/{field}l2_relative_error"] == pytest.approx(expected)
-    written = np.load(tmp_path / "results/validators/default.p/step-000000001.npz")
+    written = np.load(tmp_path / "results/validators/default/p/step-000000001.npz")
     assert_close(torch.tensor(written["error"]), errors[:, 1])
 
 

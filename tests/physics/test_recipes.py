@@ -1,6 +1,12 @@
+import json
 import math
 import re
+import runpy
+import shutil
+import sys
 
+import forked
+import numpy as np
 import pdes
 import pytest
 import support
@@ -9,19 +15,23 @@ from scipy.io import loadmat
 from torch.testing import assert_close
 
 from onward.physics import Box, Interval, gradient, laplacian
-from onward.recipes import burgers, poisson, wave
+from onward.recipes import allen_cahn, burgers, cavity, poisson, wave
 from onward.yaml_jobs.build import build_job, make_trainer
 from onward.yaml_jobs.compose import compose
 
 ERROR = "validation/l2_relative_error"
 SHORT = {
-    # Killed during Adam, during L-BFGS, and between two refreshes of the NTK weights.
-    "burgers": "data.points=512 optimizer.adam_steps=60 training.max_steps=68 "
-    "training.save_network_freq=10 training.rec_monitor_freq=3",
+    # Killed during Adam, L-BFGS and Gauss–Newton, and between two refreshes of the NTK weights.
+    "burgers": "data.points=128 model.width=8 model.depth=3 data.resample_every=4 "
+    "training.max_steps=40 training.save_network_freq=10 training.rec_monitor_freq=3",
     "poisson": "optimizer.adam_steps=4 optimizer.history=30 training.max_steps=14 "
     "training.save_network_freq=6",
-    "wave": "data.interior_points=32 data.edge_points=8 training.ntk.run_freq=20 "
-    "training.max_steps=70 training.save_network_freq=25",
+    "wave": "data.interior_points=32 data.edge_points=8 model.width=8 training.ntk.run_freq=20 "
+    "gauss_newton.adam_steps=50 training.max_steps=70 training.save_network_freq=25",
+    "allen_cahn": "data.interior_points=128 model.width=8 model.depth=2 data.adapt={pool:2} "
+    "data.causal={slabs:4,tolerance:0.1} training.max_steps=25 training.save_network_freq=6",
+    "cavity": "data.interior_points=64 data.wall_points=64 model.width=8 model.depth=2 "
+    "training.max_steps=20 training.save_network_freq=5",
 }
 
 
@@ -51,15 +61,94 @@ def test_a_killed_recipe_ends_with_the_same_bits_log_and_results(tmp_path, recip
     assert results(killed) == results(whole)
 
 
-@pytest.mark.parametrize(("recipe", "module"), [("burgers", burgers), ("wave", wave)])
-def test_training_never_sees_the_reference(monkeypatch, recipe, module):
+@pytest.mark.parametrize(
+    ("module", "name", "other"),
+    [
+        (burgers, "reference", lambda points: torch.ones(len(points))),
+        (wave, "reference", lambda points: torch.ones(len(points))),
+        (allen_cahn, "reference", lambda: torch.ones(len(allen_cahn.GRID))),
+        (cavity, "CENTRELINE", [(0.5, 1.0)]),
+    ],
+)
+def test_training_never_sees_the_reference(monkeypatch, module, name, other):
     weights = []
-    for reference in (module.reference, lambda points: torch.ones(len(points))):
-        monkeypatch.setattr(module, "reference", reference)
-        run = trainer(recipe, "null", "training.max_steps=2")
+    for reference in (getattr(module, name), other):
+        monkeypatch.setattr(module, name, reference)
+        recipe = module.__name__.rpartition(".")[2]
+        run = trainer(recipe, "null", "training.max_steps=2", "model.width=4")
         run.fit()
         weights.append(run.state.model.state_dict())
     support.assert_same_tensors(*weights)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "own"),
+    [
+        ("burgers", "data.points=16 optimizer.adam_steps=2 optimizer.iterations=2"),
+        ("wave", "data.interior_points=16 data.edge_points=4 model.features=2"),
+    ],
+)
+def test_the_same_command_finishes_a_run_that_began_with_older_defaults(tmp_path, recipe, own):
+    fixtures = support.ROOT / "tests/fixtures/format-1/recipes"
+    run_dir = shutil.copytree(fixtures / recipe, tmp_path / "run")
+    common = "training.max_steps=6 model.width=3 model.depth=1"
+    printed = forked.onward("train", recipe, f"run_dir={run_dir}", *f"{common} {own}".split())
+    assert "This run keeps those in" in printed and "Resuming at step 4" in printed
+    last = support.read_log(run_dir)[-1]
+    for key, value in json.loads((fixtures / f"{recipe}-last-line.json").read_text()).items():
+        assert key == "train/lr" or last[key] == pytest.approx(value, rel=1e-4), key
+
+
+@pytest.mark.parametrize(
+    ("recipe", "overrides", "optimizer"),
+    [
+        ("burgers", "optimizer.history=30 data.focus=4 data.resample_every=null", "AdamThenLBFGS"),
+        ("burgers", "optimizer.iterations=2 data.adapt=null", "AdamThenLBFGS"),
+        ("burgers", "optimizer.adam_steps=1 +optimizer.eps=1e-6", "AdamThenGaussNewton"),
+        ("wave", "gauss_newton=null", "Adam"),
+    ],
+)
+def test_the_config_chooses_the_optimizer(recipe, overrides, optimizer):
+    run = trainer(recipe, "null", "training.max_steps=2", "model.width=4", *overrides.split())
+    assert run.fit().step == 2 and type(run.state.optimizer).__name__ == optimizer
+
+
+def test_allen_cahns_reference_is_the_published_one_with_more_modes():
+    published = loadmat(support.shared_data("pinn/allen_cahn.mat"))
+    x, t, u = (torch.tensor(published[name]).flatten() for name in ("x", "tt", "uu"))
+    assert_close(allen_cahn.GRID, torch.cartesian_prod(x, t))
+    assert (allen_cahn.reference(finer=1) - u).norm() / u.norm() < 1e-7
+    assert (allen_cahn.reference() - u).norm() / u.norm() < 1.2e-5
+    assert (allen_cahn.reference() - allen_cahn.reference(16, 10)).norm() / u.norm() < 3e-7
+
+
+def test_the_cavitys_table_is_ghias():
+    table = np.loadtxt(support.shared_data("pinn/cavity_re100.txt"))
+    assert np.array_equal(table, cavity.CENTRELINE)
+
+
+def test_the_cavitys_equations_hold_for_kovasznays_flow():
+    rate = cavity.REYNOLDS / 2 - math.hypot(cavity.REYNOLDS / 2, 2 * math.pi)
+
+    def flow(points):
+        wake, angle = (rate * points[:, 0]).exp(), 2 * math.pi * points[:, 1]
+        v = rate / (2 * math.pi) * wake * angle.sin()
+        return torch.stack([1 - wake * angle.cos(), v, (1 - wake**2) / 2], dim=1)
+
+    residuals = cavity.navier_stokes(flow, cavity.CAVITY.grid(7).requires_grad_())
+    assert len(residuals) == 3 and all(r.abs().max() < 1e-12 for r in residuals.values())
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "error"),
+    [("plate_with_holes", "pinn/plate_with_holes.dat", 1e-2), ("solid_from_stl", None, 1e-3)],
+)
+def test_an_example_solves_its_problem(name, data, error, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", [name, *([str(support.shared_data(data))] if data else [])])
+    runpy.run_path(support.ROOT / "examples" / f"{name}.py", run_name="__main__")
+    (run_dir,) = tmp_path.glob("runs/*")
+    assert support.read_log(run_dir)[-1][ERROR] < error
 
 
 def test_burgers_is_scored_on_the_published_grid():

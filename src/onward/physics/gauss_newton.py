@@ -1,7 +1,7 @@
 """The Gauss–Newton matrix of a Problem: JᵀJ, for the Jacobian J of its weighted residuals."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
 import torch
@@ -40,7 +40,7 @@ def pointwise_jacobians(
     values = {names[id(parameter)]: parameter.detach() for parameter in parameters}
     rows = [checks.for_model(tensor, model) for tensor in sample.rows]
 
-    def at_one_point(values: Mapping[str, Tensor], *row: Tensor) -> dict[str, Tensor]:
+    def at_one_point(values: dict[str, Tensor], *row: Tensor) -> dict[str, Tensor]:
         point = Sample(tuple(tensor[None] for tensor in row), sample.shared)
         return {k: v.flatten() for k, v in functional_call(caller, values, (point,)).items()}
 

@@ -167,7 +167,7 @@ class _PirateBlock(nn.Module):
         z = x
         for layer in self.gated:
             z = v + self.activation(layer(z)) * (u - v)
-        return x + self.share * (self.activation(self.last(z)) - x)
+        return x + (self.activation(self.last(z)) - x).mul(self.share)
 
 
 def _features(inputs: int | nn.Module) -> tuple[nn.Module, int]:

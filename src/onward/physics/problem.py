@@ -23,7 +23,7 @@ from onward.physics.output import FORMATS
 from onward.physics.recorders import ConstraintRecorder
 from onward.physics.steps import Part, Share, Steps, naming
 from onward.physics.survey import Survey
-from onward.physics.terms import Term, key_of
+from onward.physics.terms import Term, folder_of, key_of
 from onward.physics.weighting import Weighting, ntk_weights, plain_sum
 from onward.state.train_state import TrainState
 from onward.torchutil import rng
@@ -113,10 +113,10 @@ class Problem:
             with naming(name):
                 equations = self._terms[name].evaluate(model, part.sample)
             for equation, fields in equations.items():
-                if (key := key_of(name, equation)) in outputs:
-                    raise InputError(f"A constraint and an equation are both called {key!r}.")
-                outputs[key], squares = fields, fields.residual.square()
-                figures[f"loss_{key}"] = mean = squares.mean() * part.scale
+                if (key := f"loss_{key_of(name, equation)}") in figures:
+                    raise InputError(f"A constraint and an equation would both log {key!r}.")
+                outputs[folder_of(name, equation)], squares = fields, fields.residual.square()
+                figures[key] = mean = squares.mean() * part.scale
                 if (importance := part.sample.importance) is not None:
                     by_point = squares.reshape(len(squares), -1).mean(1)
                     mean = (importance.to(squares) * by_point).mean() * part.scale

@@ -24,7 +24,7 @@ from onward.physics import checks
 from onward.physics.fields import Fields, named_tensors, shaped_like
 from onward.physics.output import FORMATS, check_formats, require_writers, write_fields
 from onward.physics.tables import add_row
-from onward.physics.terms import ONLY, by_equation, key_of
+from onward.physics.terms import ONLY, by_equation, folder_of
 from onward.runfolder.folder import RunFolder
 from onward.state.scoring import scoring
 from onward.step.loss import Loss, LossFn
@@ -209,7 +209,7 @@ class Validator(Inferencer):
         run.log(self._errors(compared))
         for field, each in compared.items():
             values = {"prediction": each.prediction, "truth": each.target, "error": each.residual}
-            self._write(run, key_of(self._name, field), self._inputs, values)
+            self._write(run, folder_of(self._name, field), self._inputs, values)
 
     def on_validation_end(self, run: Run, metrics: dict[str, float]) -> None:
         with _observing(run) as model:

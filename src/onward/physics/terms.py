@@ -72,8 +72,12 @@ class Term(ABC):
 
 
 def key_of(name: str, equation: str) -> str:
-    """What an equation is called in the log, among the weights and in the results."""
+    """What an equation is called in the log and among the weights."""
     return name if equation == ONLY else f"{name}.{equation}"
+
+
+def folder_of(name: str, equation: str) -> str:
+    return name if equation == ONLY else f"{name}/{equation}"
 
 
 def by_equation(result: Any) -> dict[str, Any]:

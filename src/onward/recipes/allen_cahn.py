@@ -68,7 +68,7 @@ def fade(points: Tensor) -> Tensor:
     """0 at the two ends when t = 0, and 1 beyond the equation's own length and time from there.
     The initial slopes at the ends differ, and periodic ones can't, so no smooth field fits."""
     x, t = points.detach().unbind(1)
-    return ((1 - x.abs()) / (2 * DIFFUSIVITY**0.5)).hypot(RATE * t).clamp(max=1)
+    return torch.hypot((1 - x.abs()) / (2 * math.sqrt(DIFFUSIVITY)), RATE * t).clamp(max=1)
 
 
 def residual(model: nn.Module, points: Tensor) -> Tensor:
