@@ -9,6 +9,7 @@ import toy
 from pdes import first_step, flat, gradient_of, trainer
 from torch.testing import assert_close
 
+from onward import Callback
 from onward.errors import InputError, OnwardWarning
 from onward.physics import (
     AdamThenGaussNewton,
@@ -86,7 +87,50 @@ def test_a_sampler_that_looks_at_the_model_sees_it_as_the_step_begins():
     begun = []
     note = toy.At(2, lambda run: begun.append(flat(run.state.model.parameters())))
     trainer(constraints, None, note, optimizer=ADAM, max_steps=4).fit()
-    assert len(seen) == 3 and torch.equal(seen[1], begun[0])  # The third is validation's.
+    assert len(seen) == 2 and torch.equal(seen[1], begun[0])
+
+
+def growing(model, found):
+    """Adds the worst point to a list at each draw, and counts its calls before it looks."""
+
+    def sampler(count):
+        found["calls"] += 1
+        found["points"].append(worst_points(model, 1) * 0.99 ** found["calls"])
+        return torch.cat([*found["points"], EVEN(count)])[:count]
+
+    return {"pde": Constraint(transport, sampler, batch_size=9, resample_every=4)}
+
+
+class Keeper(Callback):
+    def __init__(self, found):
+        self.found = found
+
+    def on_checkpoint_save(self, run, checkpoint):
+        checkpoint.update(self.found)
+
+    def on_checkpoint_load(self, run, checkpoint):
+        self.found.update(checkpoint)
+
+
+def grow(run_dir, steps, *, keep, **settings):
+    found = {"calls": 0, "points": []}
+    make, callbacks = partial(growing, found=found), [Keeper(found)] if keep else []
+    run = trainer(make, run_dir, *callbacks, optimizer=ADAM, max_steps=steps, **settings)
+    run.fit()
+    return flat(run.state.model.parameters())
+
+
+@pytest.mark.parametrize("batches", [1, 2])
+def test_a_samplers_saved_state_is_moved_by_neither_validation_nor_a_resume(tmp_path, batches):
+    run = partial(grow, keep=True, grad_agg_freq=batches)
+    run(tmp_path, 6, rec_validation_freq=2)
+    assert torch.equal(run(tmp_path, 12), run(None, 12))
+
+
+def test_a_samplers_unsaved_state_is_named_at_the_resume(tmp_path):
+    grow(tmp_path, 6, keep=False)
+    with pytest.warns(OnwardWarning, match="'pde' keeps state in .*found"):
+        grow(tmp_path, 7, keep=False)
 
 
 def test_kept_points_give_way_to_a_changed_constraint(tmp_path):
@@ -128,14 +172,14 @@ def test_points_follow_the_residual_to_the_power_plus_the_floor(power, floor, sh
 @pytest.mark.parametrize("batches", [1, 3])
 def test_causal_weights_are_those_of_the_formula(batches):
     x = SQUARE.grid(5, 4)
-    pde = Constraint(transport, x, causal=CausalWeights(slabs=4, tolerance=2))
+    pde = Constraint(transport, x, causal=CausalWeights(slabs=4, tolerance=2), weight=10)
     model, found, metrics = first_step({"pde": pde}, grad_agg_freq=batches)
     by_time = transport(model, x.clone().requires_grad_()).square().view(5, 4).mean(0)
     weights = (-2 * (by_time.cumsum(0) - by_time)).exp().detach()
-    assert_close(found, gradient_of((weights * by_time).mean(), model))
+    assert_close(found, gradient_of(10 * (weights * by_time).mean(), model))
     assert metrics["causal/pde"] == pytest.approx(weights[-1].item())
     assert metrics["train/loss_pde"] == pytest.approx(by_time.mean().item())
-    assert metrics["validation/loss"] == pytest.approx(by_time.mean().item())
+    assert metrics["validation/loss"] == pytest.approx(10 * by_time.mean().item())
 
 
 def by_hand_causal(model, x):
@@ -148,6 +192,8 @@ COUPLED = {
     "a mean": lambda model, x: model(x) - model(x).mean(),
     "detached weights": by_hand_causal,
     "a reshape": lambda model, x: model(x).view(6, 8).cumsum(1).flatten(),
+    "a far part": lambda model, x: model(x)[:, 0] - (model(x)[:, 0] * (x[:, 0] > 0.4)).mean(),
+    "a large source": lambda model, x: model(x) - model(x).mean() - 1e9 * x[:, :1],
     "the place": lambda model, x: model(x)[:, 0] * torch.arange(len(x)),
     "a dict": lambda model, x: {"u": model(x), "scaled": model(x) / model(x).abs().max()},
     "noise": lambda model, x: model(x) - model(x).mean() + 1e-9 * torch.randn(len(x), 1),
@@ -166,6 +212,16 @@ def coupled(name, batches):
 @pytest.mark.parametrize("name", COUPLED)
 def test_a_residual_that_couples_its_points_is_not_cut_by_accumulation(name):
     assert_close(coupled(name, 5), coupled(name, 1))
+
+
+@pytest.mark.parametrize("name", ["a mean", "a reshape"])
+def test_a_coupled_residual_is_not_cut_to_adapt_either(name):
+    def gradient_with(batches):
+        rules = {"adapt": ResidualSampling(), "causal": CausalWeights(4)}
+        pde = Constraint(COUPLED[name], EVEN, batch_size=48 // batches, **rules)
+        return first_step({"pde": pde}, grad_agg_freq=batches)[1]
+
+    assert_close(gradient_with(3), gradient_with(1))
 
 
 def test_noise_alone_does_not_keep_a_step_from_being_cut():

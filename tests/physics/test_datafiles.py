@@ -60,7 +60,6 @@ FORMS = {
     "savetxt": "# made today\n# x y u\n" + SPACED,
     "savetxt with other commas": "# x, y, u\n" + SPACED,
     "savetxt with other spaces": "# x y u\n# ------\n" + ROWS,
-    "nothing in the first row": "x,y,u\nNaN,NaN,NaN\n" + ROWS,
     "titles": "Wind tunnel,,\nRun,3,\n,,\nx,y,u\n" + ROWS,
     "a row of units": "x,y,u\nmm,mm,m/s\n" + ROWS,
     "units in the names": "X [ m ],Y[m],U (m/s)\n" + ROWS,
@@ -356,3 +355,11 @@ def test_the_published_tables():
 
     cavity = load_fields(support.shared_data("pinn/cavity_re100.txt"), names=["y", "u"])
     assert cavity.columns("y", "u")[[0, 8, 16]].tolist() == [[0, 0], [0.5, -0.20581], [1, 1]]
+
+
+@pytest.mark.parametrize("missing", ["NaN", "nan", "NA", "#N/A"])
+def test_a_first_row_of_missing_values_is_a_row_like_any_other(tmp_path, missing):
+    (path := tmp_path / "data.csv").write_text(f"t,u\n{missing},{missing}\n1,2\n3,4\n")
+    with pytest.raises(InputError, match="line 2"):
+        load_fields(path)["u"]
+    assert load_fields(path).drop_missing("u")["u"].tolist() == [2, 4]

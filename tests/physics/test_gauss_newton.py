@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import support
 import torch
+import trimesh
 from pdes import flat, trainer
 from torch import nn
 from torch.testing import assert_close
@@ -16,11 +17,14 @@ from onward.physics import (
     Box,
     CausalWeights,
     Constraint,
+    Disk,
     FourierFeatures,
     IntegralConstraint,
     Interval,
+    Mesh,
     PeriodicConstraint,
     PirateNet,
+    Polygon,
     Problem,
     Validator,
     WeakConstraint,
@@ -110,6 +114,61 @@ def test_a_weak_form_and_an_unknown_coefficient_are_solved_to_many_digits(networ
     assert model.k.item() == pytest.approx(2, rel=1e-3)
 
 
+def test_a_coefficient_outside_the_model_is_found():
+    k = torch.tensor(0.5, dtype=torch.float64, requires_grad=True)
+
+    def slope(model, x):
+        x.requires_grad_(True)
+        return gradient(model(x), x)[:, 0] - k
+
+    constraints = {"pde": Constraint(slope, X), "data": Constraint(None, X, target=3 * X[:, 0])}
+    make = lambda own: AdamThenGaussNewton([*own, k], memory=0)  # noqa: E731
+    trainer(constraints, optimizer=make, max_steps=20).fit()
+    assert k.item() == pytest.approx(3, rel=1e-3)
+
+
+@pytest.mark.parametrize("count", [300, 301])
+def test_an_equation_that_is_0_but_for_rounding_does_not_count_as_coupled(count):
+    def flow(model, x):
+        psi_x, psi_y = gradient(model(x), x).unbind(1)
+        return {"mass": gradient(psi_y, x)[:, 0] - gradient(psi_x, x)[:, 1], "u": psi_y - 1}
+
+    pde = Constraint(flow, Box([0, 0], [1, 1]).interior(), batch_size=count)
+    metrics = trainer({"pde": pde}, optimizer=AdamThenGaussNewton).fit().metrics
+    assert metrics["validation/loss"] < metrics["train/loss"]
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Polygon([(0, 0), (2, 0), (1, 0.5), (0, 2)]),
+        lambda: Box([0, 0], [1, 1]) | Box([1, 0], [2, 1]),
+        lambda: Box([0, 0], [1, 1]) - Disk((0.5, 0.5), 0.2),
+        lambda: Mesh(trimesh.creation.box()),
+    ],
+)
+def test_a_signed_distance_may_be_part_of_the_function(make):
+    """The same moves as with the distances and their slopes worked out beforehand."""
+    shape = make()
+    torch.manual_seed(0)
+    x = shape.interior()(20).requires_grad_()
+    distance = shape.signed_distance(x)
+
+    def live(model, x):
+        return gradient(shape.signed_distance(x) * model(x)[:, 0], x)
+
+    def given(model, x, distance, slope):
+        return slope * model(x) + distance[:, None] * gradient(model(x), x)
+
+    ends = []
+    for function, points in ((live, x), (given, (x, distance, gradient(distance, x)))):
+        constraints = {"a": Constraint(function, points, target=1)}
+        run = trainer(constraints, optimizer=AdamThenGaussNewton, sizes=(shape.dim, 1), max_steps=2)
+        run.fit()
+        ends.append(flat(run.state.model.parameters()))
+    assert_close(*ends)
+
+
 def test_a_float32_model_with_a_frozen_layer_learns_too():
     setup(conf := TrainingConf(max_steps=30))
     model = MLP(1, 1, 8, 2)
@@ -135,8 +194,8 @@ def test_functions_that_it_cannot_take_are_named(function, points, message):
 
 def test_other_jobs_that_it_cannot_train_are_refused():
     model, k = MLP(2, 1, 3, 1), nn.Parameter(torch.ones(()))
-    with pytest.raises(InputError, match="attribute of the model"):
-        constraints = {"a": Constraint(lambda model, x: k * model(x), X)}
+    with pytest.raises(InputError, match="not in a target"):
+        constraints = {"a": Constraint(None, X, target=lambda x: k * x[:, 0])}
         trainer(constraints, optimizer=lambda own: AdamThenGaussNewton([*own, k])).fit()
     with pytest.raises(InputError, match="needs residuals"):
         state = TrainState(model, AdamThenGaussNewton(model.parameters()))

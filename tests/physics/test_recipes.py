@@ -94,6 +94,7 @@ def test_the_same_command_finishes_a_run_that_began_with_older_defaults(tmp_path
     common = "training.max_steps=6 model.width=3 model.depth=1"
     printed = forked.onward("train", recipe, f"run_dir={run_dir}", *f"{common} {own}".split())
     assert "This run keeps those in" in printed and "Resuming at step 4" in printed
+    assert "callback" not in printed
     last = support.read_log(run_dir)[-1]
     for key, value in json.loads((fixtures / f"{recipe}-last-line.json").read_text()).items():
         assert key == "train/lr" or last[key] == pytest.approx(value, rel=1e-4), key
@@ -106,6 +107,7 @@ def test_the_same_command_finishes_a_run_that_began_with_older_defaults(tmp_path
         ("burgers", "optimizer.iterations=2 data.adapt=null", "AdamThenLBFGS"),
         ("burgers", "optimizer.adam_steps=1 +optimizer.eps=1e-6", "AdamThenGaussNewton"),
         ("wave", "gauss_newton=null", "Adam"),
+        ("wave", "model.width=128", "Adam"),
     ],
 )
 def test_the_config_chooses_the_optimizer(recipe, overrides, optimizer):

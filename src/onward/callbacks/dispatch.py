@@ -155,7 +155,7 @@ class Hooks:
                 continue
             if name in states:
                 callback.on_checkpoint_load(self._run, states[name])
-            else:
+            elif not type(callback).__module__.startswith("onward.physics."):  # A Problem's own
                 warn_of_change(
                     f"The callback {name} is new since the checkpoint, so it starts afresh."
                 )

@@ -67,7 +67,8 @@ class Constraint(Term):
             self.weight = checks.weight(weight)
         self._source: Sampler | Sample
         if callable(points):
-            self._source, self._targets = points, Targets(target, None)
+            self.sampler = self._source = points
+            self._targets = Targets(target, None)
             if batch_size is None:
                 raise InputError("A Constraint with a sampler needs a batch_size.")
         else:
@@ -115,9 +116,10 @@ class Constraint(Term):
 
     def evaluate(self, model: nn.Module, sample: Sample) -> dict[str, Fields]:
         rows = [checks.for_model(tensor, model) for tensor in sample.rows]
-        predictions = self.predict(model, Sample(tuple(rows)))
         x, measurements = self._place(rows[0]), rows[len(rows) - len(self._targets.measurements) :]
-        targets = self._targets.beside(predictions, x, measurements)
+        given = self._targets.at(x, measurements)
+        predictions = self.predict(model, Sample(tuple(rows)))
+        targets = self._targets.shaped_like(predictions, given)
         return {name: Fields(x, predictions[name], targets[name]) for name in predictions}
 
     def _at(self, model: nn.Module, x: Tensor, *more: Tensor) -> dict[str, Tensor]:

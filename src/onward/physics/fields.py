@@ -26,6 +26,8 @@ def shaped_like(prediction: Tensor, target: Any) -> Tensor:
     values = torch.as_tensor(target, dtype=prediction.dtype, device=prediction.device)
     if values.numel() == 1:
         return values.reshape(()).expand_as(prediction)
+    if values.shape == (1, *prediction.shape[1:]):
+        return values.expand_as(prediction)
     if values.squeeze().shape != prediction.squeeze().shape:
         raise InputError(
             f"The prediction has the shape {[*prediction.shape]}, and what it is compared with "

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, jacrev, vmap
+from torch.func import jacrev, vmap
 
 from onward.errors import InputError
 from onward.physics import checks
+from onward.physics.interception import Intercepting
 from onward.physics.terms import Sample, Term
 
 MAX_COUPLED_RESIDUALS = 256
@@ -30,19 +32,15 @@ def pointwise_jacobians(
     term: Term, model: nn.Module, parameters: Sequence[Tensor], sample: Sample, weights: Weights
 ) -> Iterator[Tensor]:
     """Blocks of rows of J. Under vmap, all points' rows cost about as much as a few passes."""
-    caller = _Caller(term, model)
-    names = {id(parameter): name for name, parameter in caller.named_parameters()}
-    if any(id(parameter) not in names for parameter in parameters):
-        raise InputError(
-            "Gauss–Newton can train only the model's own parameters. Make each further one an "
-            "attribute of the model, as in model.k = nn.Parameter(...)."
-        )
-    values = {names[id(parameter)]: parameter.detach() for parameter in parameters}
+    values = [parameter.detach() for parameter in parameters]
     rows = [checks.for_model(tensor, model) for tensor in sample.rows]
 
-    def at_one_point(values: dict[str, Tensor], *row: Tensor) -> dict[str, Tensor]:
+    def at_one_point(values: list[Tensor], *row: Tensor) -> dict[str, Tensor]:
         point = Sample(tuple(tensor[None] for tensor in row), sample.shared)
-        return {k: v.flatten() for k, v in functional_call(caller, values, (point,)).items()}
+        # Unlike functional_call, this also reaches a coefficient that the function closes over.
+        by_id = dict(zip(map(id, parameters), values, strict=True))
+        with _UnderVmap(lambda tensor: by_id.get(id(tensor), tensor)):
+            return {name: part.flatten() for name, part in term.predict(model, point).items()}
 
     # It is by the point too only so that the user's function may differentiate by that.
     of_one = jacrev(at_one_point, argnums=(0, 1))
@@ -61,7 +59,7 @@ def pointwise_jacobians(
                 f"compute what needs NumPy in the target; or train with AdamThenLBFGS.\n{error}"
             ) from error
         for equation, (parts, _) in found.items():
-            block = torch.cat([part.reshape(*part.shape[:2], -1) for part in parts.values()], dim=2)
+            block = torch.cat([part.reshape(*part.shape[:2], -1) for part in parts], dim=2)
             factors = shares.to(block) * (weights(equation) / (len(sample) * block.shape[1]))
             yield block.mul_(factors.sqrt()[:, None, None]).flatten(0, 1)
 
@@ -90,12 +88,11 @@ def coupled_jacobians(
         yield torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
 
 
-class _Caller(nn.Module):
-    """Through this, functional_call swaps the parameters while the user's function runs."""
-
-    def __init__(self, term: Term, model: nn.Module) -> None:
-        super().__init__()
-        self.term, self.model = term, model
-
-    def forward(self, sample: Sample) -> dict[str, Tensor]:
-        return self.term.predict(self.model, sample)
+class _UnderVmap(Intercepting):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # torch.func refuses the habit of x.requires_grad_(), even where it would change nothing.
+        if func is Tensor.requires_grad_ and args[0].requires_grad and False not in args[1:]:
+            return args[0]
+        return super().__torch_function__(func, types, args, kwargs)

@@ -167,7 +167,8 @@ class _PirateBlock(nn.Module):
         z = x
         for layer in self.gated:
             z = v + self.activation(layer(z)) * (u - v)
-        return x + (self.activation(self.last(z)) - x).mul(self.share)
+        mixed: Tensor = x + self.share * (self.activation(self.last(z)) - x)
+        return mixed
 
 
 def _features(inputs: int | nn.Module) -> tuple[nn.Module, int]:

@@ -117,6 +117,7 @@ class AdamThenGaussNewton(_AdamThen):
         adam: Adam's own arguments, such as `lr`.
     """
 
+    MAX_PARAMETERS = MAX_DENSE_PARAMETERS
     add_curvature: Callable[[Tensor, list[Tensor]], None] | None = None
     """Adds JᵀJ of the step's residuals, by those parameters, to a matrix's lower triangle."""
 
@@ -146,10 +147,22 @@ class AdamThenGaussNewton(_AdamThen):
         if "matrix" in kept and kept["matrix"].shape == matrix.shape:
             matrix.add_(kept["matrix"].to(matrix), alpha=settings["memory"])
         self.add_curvature(matrix, self._trained())
+        self._require_curvature(matrix, gradient)
         direction = _solve(matrix, settings["damping"] * here.loss, -gradient / 2)
         kept["matrix"] = matrix
         there, length = land.search(here, direction.to(here.position))
         return there or here, length
+
+    def _require_curvature(self, matrix: Tensor, gradient: Tensor) -> None:
+        """A slope with no curvature would swamp the direction, and stall all else."""
+        sizes = [parameter.numel() for parameter in self._trained()]
+        pairs = zip(matrix.diagonal().split(sizes), gradient.split(sizes), strict=True)
+        if any(slope.any() and not curvature.any() for curvature, slope in pairs):
+            raise InputError(
+                "A parameter changes the loss in a way that Gauss–Newton can't see. Use it in a "
+                "constraint's function, and not in a target, a callback or TorchScript. Or train "
+                "with AdamThenLBFGS."
+            )
 
 
 def _solve(matrix: Tensor, damping: float, vector: Tensor) -> Tensor:

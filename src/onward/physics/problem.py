@@ -60,13 +60,14 @@ class Problem:
         if not named or not all(isinstance(term, Term) for term in named.values()):
             raise InputError('A Problem takes a dict such as {"pde": Constraint(...), ...}.')
         self._terms = {checks.plain_name(k, "A constraint's name"): v for k, v in named.items()}
-        self._steps = Steps(self._terms, conf, held_out=False)
-        self._held_out = Steps(self._terms, conf, held_out=True)
+        self._steps = Steps(self._terms, conf)
+        self._held_out = Steps(self._terms, conf, self._steps)
         with rng.preserved(torch.device("cpu")):  # Faults show now, rather than in a data worker.
             for name in self._terms:
                 self._steps.sample(name, 0)
         rule = weighting or (ntk_weights if conf.ntk.use_ntk else plain_sum)
-        self._survey, self._adapter = Survey(self._steps), Adapter(self._steps)
+        self._survey = Survey(self._steps)
+        self._adapter = Adapter(self._steps, self._survey.coupled)
         self._balancer = Balancer(rule, self._survey.all_keys, self._residuals, conf.ntk)
         self._formats = formats
 
@@ -117,7 +118,7 @@ class Problem:
                     raise InputError(f"A constraint and an equation would both log {key!r}.")
                 outputs[folder_of(name, equation)], squares = fields, fields.residual.square()
                 figures[key] = mean = squares.mean() * part.scale
-                if (importance := part.sample.importance) is not None:
+                if (importance := part.sample.importance) is not None and not share.held_out:
                     by_point = squares.reshape(len(squares), -1).mean(1)
                     mean = (importance.to(squares) * by_point).mean() * part.scale
                 total = total + self._weight(name, equation, share.held_out) * mean
@@ -125,11 +126,13 @@ class Problem:
 
     def _part(self, name: str, share: Share) -> Part | None:
         """A batch's points of a constraint."""
-        whole = self._held_out.whole if share.held_out else self._adapter.whole
+        # A sampler that looks at the model may keep state, so validation leaves it alone.
+        held_out = share.held_out and name not in self._steps.model_dependent
+        whole = self._held_out.whole if held_out else self._adapter.whole
         if name in self._survey.coupled and share.count < share.slots:
             # It can't be cut, so the first batch takes it for the whole step.
             return None if share.first else Part(whole(name, share.step), share.slots / share.count)
-        if name in share.parts and (share.held_out or name not in self._adapter.held):
+        if name in share.parts and (held_out or not self._adapter.holds(name)):
             return share.parts[name]
         return share.part_of(whole(name, share.step))
 

@@ -7,21 +7,20 @@ that depend on the model are the exception, and adapter.py keeps those.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.overrides import TorchFunctionMode
 from xxhash import xxh3_64_intdigest
 
 from onward.conf import TrainingConf
 from onward.data.kinds import Portions
 from onward.data.spec import Data
 from onward.errors import InputError
+from onward.physics.interception import Intercepting
 from onward.physics.terms import Sample, Term
 from onward.torchutil import rng
 from onward.torchutil.tree import leaves
@@ -78,27 +77,27 @@ class _UsesParameters(BaseException):
     """Leaves a sampler, whatever errors that catches."""
 
 
-class _WithoutParameters(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        for arg in (*args, *(kwargs or {}).values()):
-            for item in arg if isinstance(arg, list | tuple) else (arg,):
-                if isinstance(item, torch.nn.Parameter):
-                    raise _UsesParameters
-        return func(*args, **kwargs or {})
+def _refuse_parameter(tensor: torch.Tensor) -> torch.Tensor:
+    if isinstance(tensor, torch.nn.Parameter):
+        raise _UsesParameters
+    return tensor
 
 
 class Steps(Portions):
     unit = "points"
 
-    def __init__(self, terms: Mapping[str, Term], conf: TrainingConf, *, held_out: bool) -> None:
-        self.terms, self._conf, self._held_out = terms, conf, held_out
+    def __init__(
+        self, terms: Mapping[str, Term], conf: TrainingConf, training: "Steps | None" = None
+    ) -> None:
+        """Given `training`'s steps, these are the held-out ones."""
+        self.terms, self._conf, self._held_out = terms, conf, training is not None
+        self.model_dependent: set[str] = set() if training is None else training.model_dependent
+        """The constraints whose samplers have been seen to look at a model."""
         self._slots = conf.batch_size * conf.grad_agg_freq
         self.sums = {name: _sum_of(term) for name, term in terms.items()}
         points = sum(term.rows_per_step(conf) * term.points_per_row for term in terms.values())
         self.per_example = points / self._slots
-        self._latest: dict[str, dict[int, Sample | None]] = {name: {} for name in terms}
+        self._latest: dict[str, dict[int, Sample]] = {name: {} for name in terms}
 
     def as_data(self) -> Data:
         if self._held_out:
@@ -115,17 +114,19 @@ class Steps(Portions):
         """All of a constraint's points in a step, which counts from 0; or None if its sampler
         looks at a model, and so mustn't be called just any time."""
         latest = self._latest[name]
+        if name in self.model_dependent:
+            return None
         with naming(name):
             if (edition := self.terms[name].edition(step, self._conf)) in latest:
                 return latest[edition]
             try:
-                with _WithoutParameters():
+                with Intercepting(_refuse_parameter):
                     sample = self.draw(name, edition)
             except _UsesParameters:
-                sample = None
-        if not self._held_out:  # Each validation should see a sampler as a resumed run's would.
-            # The one before stays, as the next step's batch may be loaded while this one runs.
-            self._latest[name] = dict([*latest.items()][-1:]) | {edition: sample}
+                self.model_dependent.add(name)
+                return None
+        # The one before stays, as the next step's batch may be loaded while this one runs.
+        self._latest[name] = dict([*latest.items()][-1:]) | {edition: sample}
         return sample
 
     def whole(self, name: str, step: int) -> Sample:

@@ -1,5 +1,6 @@
 """Finding out, before the first step, what a constraint's function does with its points."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -35,7 +36,8 @@ class Survey(Callback):
 
     def on_fit_start(self, run: Run) -> None:
         if self.wanted or run.world_size > 1 or run.conf.grad_agg_freq > 1:
-            self.keys, self.coupled = World.on_host().on_first(partial(self._findings, run))
+            self.keys, coupled = World.on_host().on_first(partial(self._findings, run))
+            self.coupled |= coupled
         self._is_done = True
 
     def on_validation_start(self, run: Run) -> None:
@@ -47,7 +49,9 @@ class Survey(Callback):
         with rng.preserved(run.device), torch.enable_grad(), _nudged(model):
             for name, term in self._steps.terms.items():
                 whole = self._steps.whole(name, 0)
-                batch = whole[: max(_FEWEST_POINTS, len(whole) // run.conf.grad_agg_freq)]
+                # At random, as the first few of a grid would all lie in one part of it.
+                order = torch.randperm(len(whole), generator=torch.Generator().manual_seed(0))
+                batch = whole[order[: max(_FEWEST_POINTS, len(whole) // run.conf.grad_agg_freq)]]
                 if term.couples_points or _couples(term, model, batch, run.device):
                     coupled.add(name)
                 with naming(name):
@@ -73,30 +77,31 @@ def _nudged(model: nn.Module) -> Iterator[None]:
 
 
 def _couples(term: Term, model: nn.Module, sample: Sample, device: torch.device) -> bool:
-    def residuals(points: Sample, seed: int = 0) -> Tensor:
+    def values(points: Sample, seed: int = 0) -> Tensor:
         rng.seed_all(seed, device)
-        parts = (fields.residual.detach() for fields in term.evaluate(model, points).values())
-        return torch.cat([part.reshape(len(points), -1) for part in parts], dim=1)
+        found = term.evaluate(model, points).values()
+        parts = (part.detach() for fields in found for part in (fields.prediction, fields.target))
+        return torch.cat([part.reshape(len(points), -1) for part in parts], 1).nan_to_num(0, 0, 0)
 
-    count, half = len(sample), len(sample) // 2
+    places, half = torch.arange(len(sample)), len(sample) // 2
     if not half:
         return False
     try:
-        together = residuals(sample)
-        if _agree(residuals(sample, seed=1), together):
-            apart = residuals(sample[:half]), residuals(sample[half:])
-        else:  # Its noise goes by a point's place, so each half keeps that, and gets other company.
-            places = torch.arange(count)
-            apart = (
-                residuals(sample[places.clamp(max=half - 1)])[:half],
-                residuals(sample[places.clamp(min=half)])[half:],
-            )
+        together = values(sample)
+        # Each half keeps its places and gets other company. Equal shapes round alike and draw the
+        # same noise, so the least change counts, unless a GPU's kernels vary by themselves.
+        first, second = sample[places.clamp(max=half - 1)], sample[places.clamp(min=half)]
+        replaced = torch.cat([values(first)[:half], values(second)[half:]])
+        if _gap(replaced, together) > 8 * _gap(values(sample), together):
+            return True
+        # It may still go by a point's place, or by their number. Noise would hide that.
+        apart = torch.cat([values(sample[:half]), values(sample[half:])])
+        rounding = math.sqrt(torch.finfo(together.dtype).eps) * max(1, float(together.abs().max()))
+        is_noisy = _gap(values(sample, seed=1), together) > rounding
+        return _gap(apart, together) > rounding and not is_noisy
     except Exception:  # It needs the whole step's points. Any other fault shows again with those.
         return True
-    return not _agree(torch.cat(apart), together)
 
 
-def _agree(a: Tensor, b: Tensor) -> bool:
-    """Up to rounding, in each column."""
-    a, b = a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0)
-    return bool(((a - b).abs() <= torch.finfo(a.dtype).eps ** 0.5 * b.abs().amax(0)).all())
+def _gap(a: Tensor, b: Tensor) -> float:
+    return float((a - b).abs().max())

@@ -35,28 +35,38 @@ class Targets:
 
     def __init__(self, target: Any, rows: int | None) -> None:
         self.measurements: list[Tensor] = []
+        self._rows = rows
         if isinstance(target, Mapping):
-            self.given = {k: self._one(v, f"The target {k!r}", rows) for k, v in target.items()}
+            self.given = {k: self._one(v, f"The target {k!r}") for k, v in target.items()}
         else:
-            self.given = self._one(target, "target", rows)
+            self.given = self._one(target, "target")
 
-    def _one(self, target: Any, name: str, rows: int | None) -> Any:
+    def _one(self, target: Any, name: str) -> Any:
         if callable(target):
             return target
         values = checks.finite_tensor(target, name)
-        if values.numel() == 1 or len(values) != rows:
+        if values.numel() == 1 or len(values) != self._rows:
             return _Constant(values)
         self.measurements.append(values)
         return _Measured(len(self.measurements) - 1)
 
-    def beside(
-        self, predictions: Mapping[str, Tensor], x: Tensor, measurements: list[Tensor]
-    ) -> dict[str, Tensor]:
-        """In the predictions' shapes. An equation that a dict leaves out should be 0."""
-        given = self.given(x) if callable(self.given) else self.given
+    def at(self, x: Tensor, measurements: list[Tensor]) -> Any:
+        """With the functions called, and the measurements of these points filled in."""
+
+        def value_of(target: Any) -> Any:
+            if isinstance(target, _Measured):
+                return measurements[target.place]
+            return target(x) if callable(target) else target
+
+        if isinstance(given := value_of(self.given), Mapping):
+            return {name: value_of(target) for name, target in given.items()}
+        return given
+
+    def shaped_like(self, predictions: Mapping[str, Tensor], given: Any) -> dict[str, Tensor]:
+        """What `at` gave, by equation. One that a dict leaves out should be 0."""
         if isinstance(given, Mapping):
             require_equations(given, predictions, "target")
-        elif ONLY in predictions or _is_a_number(given):
+        elif ONLY in predictions or (isinstance(given, _Constant) and given.values.numel() == 1):
             given = dict.fromkeys(predictions, given)
         else:
             raise InputError(
@@ -65,27 +75,19 @@ class Targets:
             )
         found = {}
         for name, prediction in predictions.items():
-            target = given.get(name, 0.0)
-            if isinstance(target, _Constant):
-                target = _repeated(target.values, prediction)
-            elif isinstance(target, _Measured):
-                target = measurements[target.place]
-            found[name] = shaped_like(prediction, target(x) if callable(target) else target)
+            if isinstance(target := given.get(name, 0.0), _Constant):
+                target = self._repeated(target.values, prediction)
+            found[name] = shaped_like(prediction, target)
         return found
 
-
-def _is_a_number(target: Any) -> bool:
-    return isinstance(target, _Constant) and target.values.numel() == 1
-
-
-def _repeated(values: Tensor, prediction: Tensor) -> Tensor:
-    if values.numel() == 1:
-        return values
-    row = prediction.shape[1:]
-    if values.shape not in (row, torch.Size([1, *row])):
+    def _repeated(self, values: Tensor, prediction: Tensor) -> Tensor:
+        row = prediction.shape[1:]
+        if values.numel() == 1 or values.shape in (row, torch.Size([1, *row])):
+            return values.reshape(()) if values.numel() == 1 else values.expand_as(prediction)
+        other = "For sampled points, any other target is a function of x."
+        if self._rows is not None:
+            other = f"There are {self._rows} points, and measurements need a row for each."
         raise InputError(
-            f"The target has the shape {[*values.shape]}, and the prediction at one point "
-            f"{[*row]}. A constant vector needs that shape, and measurements need fixed points "
-            "and a row for each. For any other target, give a function of x."
+            f"The target has the shape {[*values.shape]}. {other} The prediction at one point has "
+            f"the shape {[*row]}, and a constant vector needs that shape."
         )
-    return values.expand_as(prediction)

@@ -44,6 +44,7 @@ class Term(ABC):
     couples_points = False
     """Whether it is known to need all of a step's points at once."""
     points_per_row = 1
+    sampler: Any = None
 
     @abstractmethod
     def edition(self, step: int, conf: TrainingConf) -> int:

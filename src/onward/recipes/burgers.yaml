@@ -27,9 +27,9 @@ gauss_newton:
 
 training:
   deterministic: true
-  max_steps: 1200
-  rec_results_freq: 200
-  rec_constraint_freq: 600
+  max_steps: 2000
+  rec_results_freq: 250
+  rec_constraint_freq: 1000
   summary_freq: 10
   print_stats_freq: 50
   save_network_freq: 100

@@ -76,7 +76,8 @@ def build(config: Any, place: Callable[[nn.Module], nn.Module]) -> Job:
     }
     problem = Problem(constraints, config.training)
     score = Validator(Box([0, 0], [1, 1]).grid(201), reference, labels=("x", "t"))
-    if not config.get("gauss_newton"):
+    too_large = sum(map(torch.numel, model.parameters())) > AdamThenGaussNewton.MAX_PARAMETERS
+    if too_large or not config.get("gauss_newton"):
         adam = torch.optim.Adam(model.parameters(), **config.optimizer)
         schedule = CosineSchedule(min_lr=0, warmup_steps=200)
         return problem.job(TrainState(model, adam), [score, schedule])

@@ -15,7 +15,7 @@ model:
 optimizer:
   lr: 3e-3
 
-gauss_newton:  # With null, it is Adam in float32 throughout, on a cosine schedule.
+gauss_newton:  # With null, or above 20,000 parameters, it is Adam in float32 on a cosine schedule.
   adam_steps: 50
   damping: 1e-5
   memory: 0.7

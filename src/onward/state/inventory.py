@@ -10,6 +10,7 @@ from functools import partial
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, Protocol
 
+import numpy as np
 from torch import Tensor, nn
 
 from onward.checkpoint.stats import RECORD_KEYS
@@ -190,6 +191,16 @@ def plain_objects_in(node: Any, path: str, hops: int = _MAX_HOPS) -> Iterator[tu
         yield path, node
     for name, held in _holdings(node) if hops else ():
         yield from plain_objects_in(held, f"{path}/{name}" if name else path, hops - 1)
+
+
+def data_in(node: Any, path: str, hops: int = _MAX_HOPS) -> Iterator[tuple[str, Any]]:
+    """The numbers, arrays and containers that a function holds or names."""
+    if isinstance(node, int | float | list | dict | Tensor | np.ndarray):
+        if not isinstance(node, nn.Parameter):
+            yield path, node
+        return
+    for name, held in _holdings(node) if hops else ():
+        yield from data_in(held, f"{path}/{name}" if name else path, hops - 1)
 
 
 def _holdings(node: Any) -> list[tuple[str, Any]]:

@@ -111,6 +111,8 @@ def _first_data_row(path: Path, rows: list[_Row]) -> int:
     unnamed = ["", *map(str, range(width - 1))]
     has_header = False
     for index, row in enumerate(rows):
+        if _is_all_missing(row.cells):
+            return index
         if row not in numeric:
             has_header |= len(row.cells) >= width
         elif has_header or not (any(map(is_text, row.cells[leading:][:1])) or row.cells == unnamed):
@@ -124,7 +126,7 @@ def _header(
     """From the last heading, or else the last comment. A column without a name gets ""."""
     width = _usual_width(rows)
     widest = max(len(row.cells) for row in rows) if delimiter != " " else width
-    headings = [row for row in headings if _may_be_names(row.cells)]
+    headings = [row for row in headings if _has_words(row.cells)]
     for line, cells in reversed([row for row in headings if not is_units(row.cells)] or headings):
         if len(cells) == width or (delimiter != " " and len(cells) > width):
             return cells
@@ -141,9 +143,13 @@ def _header(
     return [""] * width
 
 
-def _may_be_names(cells: list[str]) -> bool:
-    """Neither a line of dashes nor a first row in which all numbers are missing."""
-    return any(map(str.isalnum, "".join(cells))) and not {"NaN", "nan", "#N/A"} & {*cells}
+def _has_words(cells: list[str]) -> bool:
+    """Unlike a line of dashes."""
+    return any(map(str.isalnum, "".join(cells)))
+
+
+def _is_all_missing(cells: list[str]) -> bool:
+    return _has_words(cells) and not any(is_text(cell) or is_number(cell) for cell in cells)
 
 
 def _check_widths(

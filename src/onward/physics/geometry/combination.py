@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from onward.errors import InputError, needs_extra
-from onward.physics.geometry.distances import for_search, length
+from onward.physics.geometry.distances import length, look_up
 from onward.physics.geometry.region import Region
 from onward.physics.geometry.sampling import Candidates, Spread, place_among, sobol
 
@@ -171,10 +171,12 @@ class _Outline:
         self._aside = tolerance * (torch.arange(points.shape[1]).double() + math.e).sin()
 
     def improve(self, bound: Tensor, x: Tensor, contains: Callable[[Tensor], Tensor]) -> Tensor:
-        plain = for_search(x)
-        nearest = self._points[self._tree.query(plain.numpy())[1]]
-        distance = length(x - nearest.to(x)) - self._gap
-        inside = contains(plain + self._aside).to(x.device)
+        def search(plain: Tensor) -> tuple[Tensor, Tensor]:
+            nearest = self._tree.query(plain.numpy())[1]
+            return torch.from_numpy(nearest), contains(plain + self._aside)
+
+        index, inside = look_up(search, x)
+        distance, inside = length(x - self._points[index].to(x)) - self._gap, inside.to(x.device)
         return torch.where(distance > bound.abs(), torch.where(inside, -distance, distance), bound)
 
 

@@ -1,12 +1,35 @@
 """Pieces of distance functions, with finite derivatives of every order on the boundary too."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
+Search = Callable[[Tensor], tuple[Tensor, Tensor]]
+"""From plain points to the index of the nearest facet of each, and whether it is inside."""
 
-def for_search(x: Tensor) -> Tensor:
-    """Points as search trees need them: float64 on the CPU, with finite squares."""
-    return x.detach().cpu().double().nan_to_num().clamp(-1e100, 1e100)
+
+def look_up(search: Search, x: Tensor) -> tuple[Tensor, Tensor]:
+    """`search` may use NumPy, even where Gauss–Newton runs this under torch.func.vmap."""
+    found: tuple[Tensor, Tensor] = _LookUp.apply(x.detach(), search)  # type: ignore[no-untyped-call]
+    return found
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, search: Search) -> tuple[Tensor, Tensor]:
+        # Search trees need float64 on the CPU, with finite squares.
+        return search(x.cpu().double().nan_to_num().clamp(-1e100, 1e100))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+        ctx.mark_non_differentiable(*output)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, x: Tensor, search: Search) -> Any:
+        x = x.movedim(in_dims[0], 0)
+        return tuple(part.view(x.shape[:2]) for part in look_up(search, x.flatten(0, 1))), (0, 0)
 
 
 def length(vectors: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
-"""What every domain offers, and domains over a span of time."""
+"""What every domain offers; boxes; and domains over a span of time, which is one of those."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from torch import Tensor
 from onward.errors import InputError
 from onward.physics import checks
 from onward.physics.geometry.combination import Combination, formula_of
+from onward.physics.geometry.distances import across_slabs
 from onward.physics.geometry.region import Region
 from onward.physics.geometry.sampling import Candidates, DomainSampler, Spread, Where
 
@@ -105,16 +107,65 @@ class Combined(Combination, Domain):
     """What `|`, `-` and `&` return."""
 
 
+class Box(Domain):
+    """All points between two corners, in any number of dimensions."""
+
+    def __init__(self, lower: Sequence[float], upper: Sequence[float]) -> None:
+        self.lower = checks.finite_tensor(lower, "lower").double().flatten()
+        self.upper = checks.finite_tensor(upper, "upper").double().flatten()
+        if self.lower.shape != self.upper.shape or not (self.lower < self.upper).all():
+            raise InputError(f"Each lower bound needs an upper one above it: {lower}, {upper}.")
+        self.dim, self.bounds = len(self.lower), (self.lower, self.upper)
+        sides = self.upper - self.lower
+        self.volume = float(sides.prod())
+        self.surface_area = 2 * float((self.volume / sides).sum())
+
+    def grid(self, *counts: int) -> Tensor:
+        """Evenly spaced points with the ends, as [N, d]; one count, or one for each axis."""
+        if len(counts) not in (1, self.dim):
+            raise InputError(f"Give one count, or one for each of the {self.dim} axes: {counts}.")
+        sizes = [checks.whole(n, "A grid's count", 2) for n in counts] * (self.dim // len(counts))
+        checks.whole(math.prod(sizes), "The number of a grid's points")
+        spans = zip(self.lower.tolist(), self.upper.tolist(), sizes, strict=True)
+        return product([torch.linspace(*span, dtype=torch.float64) for span in spans])
+
+    def _inside(self, unit: Tensor) -> Tensor:
+        return torch.lerp(self.lower, self.upper, unit)
+
+    def _surface(self, unit: Tensor) -> tuple[Tensor, Tensor]:
+        # The first coordinate picks a face, by its area. The others place the point on it.
+        areas = (1 / (self.upper - self.lower)).repeat_interleave(2)
+        face = torch.bucketize(unit[:, 0] * areas.sum(), areas.cumsum(0)[:-1], right=True)
+        axis, side = face[:, None] // 2, (face[:, None] % 2).double()
+        columns = torch.arange(self.dim)
+        placed = unit.gather(1, (columns - axis) % self.dim)
+        across = columns == axis
+        return self._inside(side.where(across, placed)), (2 * side - 1).where(across, 0.0)
+
+    def _distance(self, x: Tensor) -> Tensor:
+        return across_slabs(torch.maximum(self.lower.to(x) - x, x - self.upper.to(x)))
+
+    def _contains(self, x: Tensor) -> Tensor:
+        return ((self.lower <= x) & (x <= self.upper)).all(1)
+
+
+class Interval(Box):
+    """The points from `lower` to `upper` on a line."""
+
+    def __init__(self, lower: float, upper: float) -> None:
+        super().__init__([lower], [upper])
+
+
 class SpaceTime(Domain):
     """What `during` returns. Its boundary is that of space at all times, with normals whose
     last column is 0, and its distances are those in space."""
 
     def __init__(self, space: Domain, start: float, end: float) -> None:
-        span = checks.finite_tensor([start, end], "The span of time").double()
+        span = checks.finite_tensor([start, end], "The span of time")
         if span.shape != (2,) or span[0] >= span[1]:
             raise InputError(f"A span of time needs a start, and an end above it: {start}, {end}.")
-        self.space, self.dim = space, space.dim + 1
-        self._start, self._end, self._span = span[:1], span[1:], float(span[1] - span[0])
+        self.space, self.time, self.dim = space, Interval(start, end), space.dim + 1
+        self._start, self._end, self._span = self.time.lower, self.time.upper, self.time.volume
 
     def initial(self, method: str = "uniform", where: Where | None = None) -> DomainSampler:
         """A sampler of the inside of space at the first instant."""
@@ -169,6 +220,11 @@ class SpaceTime(Domain):
 
         span = self._span
         return Spread(self.dim, place, lambda: space.cover() * span, lambda: space.measure() * span)
+
+
+def product(axes: Sequence[Tensor]) -> Tensor:
+    """Every combination of the axes' values as [N, d], with the last axis running fastest."""
+    return torch.cartesian_prod(*axes).reshape(-1, len(axes))
 
 
 def _at(candidates: Candidates, time: Tensor) -> Candidates:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from onward.errors import InputError, needs_extra
 from onward.physics import checks
-from onward.physics.geometry.distances import for_search, from_segments, length, signed
+from onward.physics.geometry.distances import from_segments, length, look_up, signed
 from onward.physics.geometry.domain import Domain
 from onward.physics.geometry.sampling import in_triangles, pick
 
@@ -65,12 +65,15 @@ class Polygon(Domain):
         return torch.from_numpy(_shapely().intersects_xy(self._shape, *x.numpy().T))
 
     def _distance(self, x: Tensor) -> Tensor:
-        exact, plain = x.cpu().double(), for_search(x)
-        index = torch.from_numpy(self._edge_tree.nearest(_shapely().points(plain.numpy())))
+        exact, (index, inside) = x.cpu().double(), look_up(self._search, x)
         start, end = self._edges[index].unbind(1)
         height = ((exact - start) * self._normals[index]).sum(1)
         distance = length(from_segments(exact, start, end))
-        return signed(distance, height, self._contains(plain), self._magnitude).to(x)
+        return signed(distance, height, inside, self._magnitude).to(x)
+
+    def _search(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        nearest = self._edge_tree.nearest(_shapely().points(x.numpy()))
+        return torch.from_numpy(nearest), self._contains(x)
 
 
 def _ring(vertices: Any, name: str) -> Any:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from onward.errors import InputError, needs_extra
-from onward.physics.geometry.distances import for_search, from_triangles, signed
+from onward.physics.geometry.distances import from_triangles, look_up, signed
 from onward.physics.geometry.region import Region
 from onward.physics.geometry.sampling import Candidates, Spread, in_triangles, pick
 from onward.physics.geometry.triangle_tree import Floats, Indices, TriangleTree
@@ -76,13 +76,15 @@ class Solid(Region):
         return self._nearest(x, torch.full_like(x[:, 0], tolerance)) >= 0
 
     def _distance(self, x: Tensor) -> Tensor:
-        exact, plain = x.cpu().double(), for_search(x)
-        guess = self._faces[self._center_tree.query(plain.numpy())[1]]
-        index = self._nearest(plain, self._from(plain, guess))
-        index = index.where(index >= 0, guess)
+        exact, (index, inside) = x.cpu().double(), look_up(self._search, x)
         height = ((exact - self._corners[index, 0]) * self._normals[index]).sum(1)
         distance = self._from(exact, index)
-        return signed(distance, height, self._contains(plain), self._magnitude).to(x)
+        return signed(distance, height, inside, self._magnitude).to(x)
+
+    def _search(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        guess = self._faces[self._center_tree.query(x.numpy())[1]]
+        index = self._nearest(x, self._from(x, guess))
+        return index.where(index >= 0, guess), self._contains(x)
 
     def _from(self, x: Tensor, index: Tensor) -> Tensor:
         return from_triangles(x, self._corners[index], self._normals[index])
