@@ -148,11 +148,11 @@ class PirateNet(nn.Module):
         self.last.weight.copy_((torch.linalg.pinv(basis, rtol=1e-4) @ wanted).T)
 
     def _before_last(self, x: Tensor) -> Tensor:
-        x = self.features(x)
-        u, v = (self.activation(gate(x)) for gate in self.gates)
+        features: Tensor = self.features(x)
+        u, v = (self.activation(gate(features)) for gate in self.gates)
         for block in self.blocks:
-            x = block(x, u, v)
-        return x
+            features = block(features, u, v)
+        return features
 
 
 class _PirateBlock(nn.Module):

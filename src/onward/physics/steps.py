@@ -8,7 +8,7 @@ that depend on the model are the exception, and adapter.py keeps those.
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,6 +20,7 @@ from onward.conf import TrainingConf
 from onward.data.kinds import Portions
 from onward.data.spec import Data
 from onward.errors import InputError
+from onward.physics.geometry import DomainSampler
 from onward.physics.interception import Intercepting
 from onward.physics.terms import Sample, Term
 from onward.torchutil import rng
@@ -116,11 +117,14 @@ class Steps(Portions):
         latest = self._latest[name]
         if name in self.model_dependent:
             return None
+        sampler = self.terms[name].sampler
+        is_whole = sampler is None or (isinstance(sampler, DomainSampler) and not sampler.where)
         with naming(name):
             if (edition := self.terms[name].edition(step, self._conf)) in latest:
                 return latest[edition]
             try:
-                with Intercepting(_refuse_parameter):
+                # Watching slows a draw, and for a whole domain the first time says all.
+                with nullcontext() if latest and is_whole else Intercepting(_refuse_parameter):
                     sample = self.draw(name, edition)
             except _UsesParameters:
                 self.model_dependent.add(name)

@@ -29,7 +29,7 @@ class Domain(Region):
 
         `method` is "uniform", "sobol" or "latin_hypercube".
         """
-        return DomainSampler(self._interior().where(where), method)
+        return DomainSampler(self._interior(), method, where)
 
     def boundary(
         self,
@@ -45,7 +45,7 @@ class Domain(Region):
         """
         shapes = [] if of is None else [*of] if isinstance(of, list | tuple) and of else [of]
         spread = self._boundary([self._partner(shape, "of=") for shape in shapes])
-        return DomainSampler(spread.where(where), method, normals=normals)
+        return DomainSampler(spread, method, where, normals=normals)
 
     def signed_distance(self, x: Any) -> Tensor:
         """The distance of [N, d] points from the boundary, negative inside, as [N]."""
@@ -174,7 +174,7 @@ class SpaceTime(Domain):
         def place(unit: Tensor) -> Candidates:
             return _at(space.place(unit), self._start.expand(len(unit), 1))
 
-        return DomainSampler(replace(space, place=place).where(where), method)
+        return DomainSampler(replace(space, place=place), method, where)
 
     def signed_distance(self, x: Any) -> Tensor:
         return self.space.signed_distance(self._points(x)[:, :-1])

@@ -106,7 +106,9 @@ class Spread:
 class DomainSampler:
     """The Sampler that a domain gives."""
 
-    def __init__(self, spread: Spread, method: str, *, normals: bool = False) -> None:
+    def __init__(
+        self, spread: Spread, method: str, where: Where | None, *, normals: bool = False
+    ) -> None:
         if not isinstance(method, str):
             raise InputError(
                 f"The first argument names a sampling method, such as 'sobol', not {method!r:.80}. "
@@ -114,7 +116,8 @@ class DomainSampler:
             )
         if method not in _METHODS:
             raise InputError(f"There is no sampling method {method!r}. {suggest(method, _METHODS)}")
-        self._spread, self._method, self._normals = spread, method, normals
+        self._spread, self._method, self._normals = spread.where(where), method, normals
+        self.where = where
 
     @cached_property
     def measure(self) -> float:
@@ -127,6 +130,8 @@ class DomainSampler:
         points, normals, found, tried = [], [], 0, 0
         while found < count:
             batch = self._spread.place(draw(size))
+            if not tried and batch.kept.all():  # as with any plain shape
+                return (batch.points, batch.normals) if self._normals else batch.points
             points.append(batch.points[batch.kept])
             normals.append(batch.normals[batch.kept])
             found, tried = found + len(points[-1]), tried + size
