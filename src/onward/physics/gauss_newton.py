@@ -47,9 +47,8 @@ def pointwise_jacobians(
     of_many = vmap(of_one, in_dims=(None, *[0] * len(rows)), randomness="different")
     importance = torch.ones(len(sample)) if sample.importance is None else sample.importance
     count = max(1, _ENTRIES_AT_ONCE // sum(map(torch.numel, parameters)))
-    for shares, *piece in zip(
-        *(tensor.split(count) for tensor in (importance, *rows)), strict=True
-    ):
+    pieces = zip(*(tensor.split(count) for tensor in (importance, *rows)), strict=True)
+    for shares, *piece in pieces:
         try:
             found = of_many(values, *piece)
         except RuntimeError as error:
