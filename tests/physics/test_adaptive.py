@@ -9,15 +9,17 @@ import toy
 from pdes import first_step, flat, gradient_of, trainer
 from torch.testing import assert_close
 
-from onward import Callback
+from onward import Callback, Trainer, TrainingConf, TrainState
 from onward.errors import InputError, OnwardWarning
 from onward.physics import (
+    MLP,
     AdamThenGaussNewton,
     AdamThenLBFGS,
     Box,
     CausalWeights,
     Constraint,
     IntegralConstraint,
+    Problem,
     ResidualSampling,
     gradient,
 )
@@ -263,3 +265,35 @@ def test_ranks_and_accumulation_train_like_one_batch():
 def test_bad_settings_are_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+def test_a_callbacks_noise_and_its_change_to_a_sampler_do_not_depend_on_the_draws():
+    def watch(**settings):
+        curriculum, noise, seen = {"end": 0.0}, [], []
+
+        class Curriculum(Callback):
+            def on_batch_start(self, run):
+                curriculum["end"] = run.step + 1.0
+
+        class Noise(Callback):
+            def on_batch_start(self, run):
+                noise.append(torch.rand(()).item())
+
+        def spy(model, x):
+            seen.append(x[0, 0].item())
+            return model(x)
+
+        def sampler(count):
+            return torch.full((count, 2), curriculum["end"]) + 0 * EVEN(count)
+
+        conf = TrainingConf(max_steps=4, device="cpu")
+        model = MLP(2, 1, 3, 1)
+        state = TrainState(model, ADAM(model.parameters()))
+        problem = Problem({"a": Constraint(spy, sampler, batch_size=2, **settings)}, conf)
+        job = problem.job(state, [Curriculum()])
+        Trainer(state, job.loss_fn, job.data, conf, callbacks=[*job.callbacks, Noise()]).fit()
+        return noise, seen
+
+    noise, seen = watch()
+    assert seen[1:] == [2, 3, 4]  # The first step's points were drawn with the Problem.
+    assert watch(resample_every=None)[0] == noise

@@ -53,11 +53,12 @@ class Adapter(Callback):
         if self._has_resumed and run.rank == 0:  # By now, all callbacks have their states back.
             self._warn_of_lost_memory()
         self._has_resumed = False
-        for name, term in self._steps.terms.items():
-            if term.adapt or term.causal or self._steps.sample(name, run.step) is None:
-                self._held[name] = World.on_host().on_first(partial(self._next, name, run))
-            else:
-                self._held.pop(name, None)
+        with rng.preserved(run.device):  # A draw seeds the generators, which later hooks share.
+            for name, term in self._steps.terms.items():
+                if term.adapt or term.causal or self._steps.sample(name, run.step) is None:
+                    self._held[name] = World.on_host().on_first(partial(self._next, name, run))
+                else:
+                    self._held.pop(name, None)
 
     def on_step_end(self, run: Run) -> None:
         for name, held in self._held.items():

@@ -73,7 +73,8 @@ class Problem:
                 optimizer.add_curvature = partial(loss.add_curvature, state)
                 loss.survey.wanted = True
         batches = ConstraintRecorder(loss.of_batch, data, formats=self._formats)
-        hooks = [Guard(self._conf), loss.survey, loss.adapter, loss.balancer, batches, *callbacks]
+        hooks = [Guard(self._conf), loss.survey, loss.balancer, batches, *callbacks]
+        hooks.append(loss.adapter)  # It draws the step's points, once the user's hooks have run.
         return Job(state, loss.of_batch, data, validation=self._held_out.as_data(), callbacks=hooks)
 
     def trainer(
