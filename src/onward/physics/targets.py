@@ -76,14 +76,14 @@ class Targets:
         found = {}
         for name, prediction in predictions.items():
             if isinstance(target := given.get(name, 0.0), _Constant):
-                target = self._repeated(target.values, prediction)
+                target = self._as_row(target.values, prediction)
             found[name] = shaped_like(prediction, target)
         return found
 
-    def _repeated(self, values: Tensor, prediction: Tensor) -> Tensor:
+    def _as_row(self, values: Tensor, prediction: Tensor) -> Tensor:
         row = prediction.shape[1:]
         if values.numel() == 1 or values.shape in (row, torch.Size([1, *row])):
-            return values.reshape(()) if values.numel() == 1 else values.expand_as(prediction)
+            return values[None] if values.shape == row else values
         other = "For sampled points, any other target is a function of x."
         if self._rows is not None:
             other = f"There are {self._rows} points, and measurements need a row for each."

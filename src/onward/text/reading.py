@@ -12,11 +12,11 @@ _MARKS = (
 )
 
 
-def decode_text(data: bytes, name: object) -> str:
+def decode_text(data: bytes, name: object, *, errors: str = "strict") -> str:
     """UTF-8, or whatever a byte-order mark announces, with every line ending as "\\n"."""
     encoding = next((kind for marks, kind in _MARKS if data.startswith(marks)), "utf-8-sig")
     try:
-        text = data.decode(encoding)
+        text = data.decode(encoding, errors)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{name}, line {line}: this is not UTF-8. Save it as UTF-8.") from None

@@ -1,6 +1,5 @@
 """Reading the triangles of STL and OBJ files."""
 
-import codecs
 import io
 import re
 from pathlib import Path
@@ -9,6 +8,7 @@ import numpy as np
 
 from onward.errors import InputError, needs_extra
 from onward.physics.geometry.triangle_tree import Floats
+from onward.text import decode_text
 
 MAX_BYTES = 2**29
 MAX_TRIANGLES = 2_000_000
@@ -38,10 +38,9 @@ def check_count(triangles: int, name: object) -> None:
         raise InputError(f"{name} has over {MAX_TRIANGLES:,} triangles. Export a coarser mesh.")
 
 
-def _text(data: bytes) -> str:
+def _text(data: bytes, path: Path) -> str:
     # Only names and comments go beyond ASCII, in whatever encoding the exporter's system had.
-    encoding = "utf-16" if data.startswith(codecs.BOM_UTF16_LE) else "utf-8-sig"
-    return io.TextIOWrapper(io.BytesIO(data), encoding, errors="replace").read()
+    return decode_text(data, path, errors="replace")
 
 
 def _read_stl(data: bytes, path: Path) -> Floats:
@@ -60,7 +59,7 @@ def _read_stl(data: bytes, path: Path) -> Floats:
             f"take {size:,} bytes, and it has {len(data):,}."
         )
     else:
-        text = _text(data).lower()
+        text = _text(data, path).lower()
         check_count(text.count("endfacet"), path)
         # trimesh looks for keywords in the names of solids too, and skips a solid with no end.
         facets = re.sub(r"(?m)^[ \t]*(end ?)?solid.*", "", text)
@@ -79,7 +78,7 @@ def _read_stl(data: bytes, path: Path) -> Floats:
 def _read_obj(data: bytes, path: Path) -> Floats:
     # trimesh's reader counts negative indices from the end of the file, not from their line, and
     # cuts concave faces into triangles that stick out of them.
-    text = _text(data).replace("\\\n", " ")
+    text = _text(data, path).replace("\\\n", " ")
     check_count(text.count("\nf "), path)
     vertices: list[tuple[float, float, float]] = []
     by_size: dict[int, list[list[int]]] = {}
