@@ -142,9 +142,14 @@ def test_handlers_are_restored():
 
 
 def test_a_process_that_a_callback_forks_can_still_be_terminated():
+    def idle(started):
+        started.release()
+        for _ in range(600):  # A signal that comes just before a sleep is handled only after it.
+            time.sleep(0.1)
+
     def fork_and_terminate(run):
         started = FORK.Semaphore(0)
-        child = FORK.Process(target=lambda: (started.release(), time.sleep(60)))
+        child = FORK.Process(target=idle, args=(started,))
         child.start()
         started.acquire()
         child.terminate()
