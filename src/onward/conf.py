@@ -1,4 +1,4 @@
-"""The configs: keyword-only dataclasses that are checked when built. See docs/config.md."""
+"""The configs: keyword-only dataclasses, checked when built. See docs/reference/config.md."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping

@@ -176,7 +176,7 @@ def test_the_references_solve_their_problems():
 
 
 def test_the_manuals_example_solves_its_equation(tmp_path, monkeypatch):
-    page = (support.ROOT / "docs/physics.md").read_text(encoding="utf-8")
+    page = (support.ROOT / "docs/reference/physics.md").read_text(encoding="utf-8")
     example = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
     brief, count = re.subn(r"max_steps=\d+", "max_steps=210", example)
     assert count == 1

@@ -1,4 +1,5 @@
-"""Checkpoints: safetensors and JSON, checksummed, committed by one rename. See docs/checkpoints.md.
+"""Checkpoints: safetensors and JSON, checksummed, committed by one rename.
 
-`manifest` and `store` work without torch, so this file imports nothing.
+See docs/reference/checkpoints.md. `manifest` and `store` work without torch, so this file imports
+nothing.
 """

@@ -1,4 +1,4 @@
-"""The ranks of a job. See docs/distributed.md."""
+"""The ranks of a job. See docs/reference/distributed.md."""
 
 from onward.distributed.shards import is_sharded
 from onward.distributed.world import World

@@ -27,7 +27,7 @@ _ACTIVITIES = {"data": "waiting for data"}
 
 @dataclass(frozen=True)
 class Status:
-    """The fields are the keys of `onward status --json`. See docs/monitoring.md."""
+    """The fields are the keys of `onward status --json`. See docs/reference/monitoring.md."""
 
     run_dir: str
     state: str

@@ -1,1 +1,1 @@
-"""Runs that live in object storage. See docs/object-storage.md."""
+"""Runs that live in object storage. See docs/reference/object-storage.md."""

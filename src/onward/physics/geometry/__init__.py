@@ -1,4 +1,4 @@
-"""Domains, and samplers for their inside and their boundary. See docs/geometry.md."""
+"""Domains, and samplers for their inside and their boundary. See docs/reference/geometry.md."""
 
 from onward.physics.geometry.domain import Box, Domain, Interval, SpaceTime, product
 from onward.physics.geometry.mesh import Mesh

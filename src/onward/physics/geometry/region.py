@@ -92,5 +92,5 @@ class Region:
     def _lacks(self, name: str) -> InputError:
         return InputError(
             f"This needs {name}, which the class {type(self).__name__} doesn't define. "
-            "See 'A shape of your own' in docs/geometry.md."
+            "See 'A shape of your own' in docs/reference/geometry.md."
         )
