@@ -8,7 +8,8 @@ import pytest
 import support
 
 SOURCES = sorted((support.ROOT / "src" / "onward" / "recipes").rglob("*.py"))
-STABLE = (support.ROOT / "docs" / "architecture.md").read_text().partition("## What stays stable")
+PAGE = support.ROOT / "docs" / "reference" / "architecture.md"
+STABLE = PAGE.read_text().partition("## What stays stable")
 PUBLIC_MODULES = re.findall(r"`(onward(?:\.\w+)?)`", STABLE[2].partition("__all__")[0])
 
 
