@@ -154,7 +154,7 @@ def test_a_users_hydra_script_with_multirun(job):
 
 def test_the_files_in_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    manual = (support.ROOT / "docs" / "config.md").read_text(encoding="utf-8")
+    manual = (support.ROOT / "docs/reference/config.md").read_text(encoding="utf-8")
     for name, text in re.findall(r"```\w+\n# (\w+\.\w+)\n(.*?)```", manual, re.DOTALL):
         Path(name).write_text(text)
     onward("train", "job.yaml")
