@@ -24,6 +24,7 @@ from onward.state.train_state import TrainState
 from onward.torchutil.optimizers import by_name
 from onward.trainer import Trainer
 from onward.yaml_jobs.compose import as_text
+from onward.yaml_jobs.lost_sections import explaining_lost_sections
 from onward.yaml_jobs.optimizers import make_optimizers
 from onward.yaml_jobs.targets import find, make, several, target_of
 
@@ -35,9 +36,7 @@ _USE_RANKS = (
 
 def build_job(config: DictConfig, *, to_train: bool = True) -> Job:
     """Seed, then call the config's `build` function, or else make its parts by `_target_`."""
-    for folder in (str(Path.cwd()), config.code_dir):
-        if folder is not None and (folder := str(Path(folder).expanduser())) not in sys.path[:2]:
-            sys.path.insert(0, folder)
+    _make_importable(config.code_dir)
     device = setup(config.training)
 
     # FSDP2 may order a backward pass's sums in its own way, so one rank must use it too.
@@ -52,11 +51,11 @@ def build_job(config: DictConfig, *, to_train: bool = True) -> Job:
         return model if is_sharded else model.to(device)
 
     build = _from_targets if config.build is None else find(config.build, "build")
-    with explaining_absent_ranks(_USE_RANKS):
+    with explaining_absent_ranks(_USE_RANKS), explaining_lost_sections(config):
         job = build(config, place)
     if not isinstance(job, Job):
         raise InputError(f"{config.build} must return an onward.Job, not a {type(job).__name__}.")
-    # Now, since `onward evaluate` and `generate` load weights before they have a Trainer.
+    # Not left to the Trainer: `onward evaluate` and `generate` load weights before they have one.
     modules, optimizers = replicated_modules(job.state), by_name(job.state.optimizer)
     materialise([*modules.values()], optimizers.values(), device, config.training.seed)
     if config.compile == "loss":
@@ -86,10 +85,18 @@ def make_trainer(job: Job, config: DictConfig) -> Trainer:
     )
 
 
+def _make_importable(code_dir: str | None) -> None:
+    """A job's code is looked for in `code_dir`, and then in the working folder."""
+    for folder in (str(Path.cwd()), code_dir):
+        if folder is not None and (folder := str(Path(folder).expanduser())) not in sys.path[:2]:
+            sys.path.insert(0, folder)
+
+
 def _compiled(loss_fn: Any) -> Any:
     if isinstance(loss_fn, Mapping):
         return {name: _compiled(function) for name, function in loss_fn.items()}
-    return torch.compile(loss_fn) if callable(loss_fn) else loss_fn  # The Trainer refuses that.
+    # What isn't callable is passed on, for the Trainer to refuse.
+    return torch.compile(loss_fn) if callable(loss_fn) else loss_fn
 
 
 def _from_targets(config: DictConfig, place: Any) -> Job:

@@ -30,9 +30,9 @@ from onward.yaml_jobs.numbered_keys import change_numbered, numbered_mapping
 from onward.yaml_jobs.overrides import for_hydra, whole_if_possible
 from onward.yaml_jobs.yamlfile import MAX_YAML_BYTES, read_yaml
 
-__all__ = ["MAX_YAML_BYTES", "PARTS", "as_text", "compose"]
+__all__ = ["MAX_YAML_BYTES", "as_text", "compose", "made_by_a_script"]
 
-PARTS = ("model", "optimizer", "scheduler", "loss", "data", "validation", "ema_decay")
+_PARTS = ("model", "optimizer", "scheduler", "loss", "data", "validation", "ema_decay")
 """The sections of a job that has no `build` function."""
 _EVERY_JOB: dict[str, Any] = {
     "run_dir": None,
@@ -69,7 +69,7 @@ def _compose_file(recipe: str, path: Path, overrides: Sequence[str]) -> DictConf
     try:
         whole = _prepare(path, job, ())
         if not whole.get("build"):
-            base |= dict.fromkeys(PARTS)
+            base |= dict.fromkeys(_PARTS)
         groups = {group: name for group, name in _GROUPS.items() if group not in whole["defaults"]}
         if "training" in groups and "test_function" in whole.get("training", {}):
             groups["training"] = "variational_training"
@@ -80,7 +80,7 @@ def _compose_file(recipe: str, path: Path, overrides: Sequence[str]) -> DictConf
         register_training_configs()
         # The compose API, unlike @hydra.main, makes no output folder for each rank.
         with hydra.initialize_config_dir(str(path.parent), version_base="1.3"):
-            config = _compose(_stored("onward_job", job), changes)
+            config = _compose(_stored("onward_job", job), changes, path.parent)
         for key, override in numbered:
             if key is not None:
                 change_numbered(config, key, override)
@@ -105,6 +105,13 @@ def as_text(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
+def made_by_a_script(run_dir: Path, remedy: str) -> InputError:
+    return InputError(
+        f"A Python script made the run in {run_dir}, so its config doesn't say how to build the "
+        f"model. {remedy}"
+    )
+
+
 def _locate(recipe: str) -> Path:
     bundled = recipes.bundled()
     path = bundled.get(recipe, Path(recipe).expanduser()).absolute()
@@ -122,15 +129,12 @@ def _locate(recipe: str) -> Path:
 def _adopt_run(job: dict[str, Any], path: Path) -> None:
     """A saved config stands for its own run, wherever that is now and wherever we are."""
     if "code_dir" not in job:
-        raise InputError(
-            f"A Python script made the run in {path.parent}, so its config doesn't say how to "
-            "build the model. Run that script again to resume it."
-        )
+        raise made_by_a_script(path.parent, "Run that script again to resume it.")
     job["run_dir"] = as_text(shown(path.parent))
     if isinstance(training := job.get("training"), dict):
         for key in [key for key in training if re.fullmatch(r"rec_(?!results).*_freq", str(key))]:
             if training[key] == training.get("rec_results_freq"):
-                del training[key]  # It was saved as a number, but it follows.
+                del training[key]  # So that it follows an override of rec_results_freq again.
 
 
 def _prepare(path: Path, job: dict[str, Any], including: tuple[Path, ...]) -> dict[str, Any]:
@@ -175,7 +179,7 @@ def _stored(name: str, config: dict[str, Any]) -> str:
     return name
 
 
-def _compose(name: str, overrides: list[str]) -> DictConfig:
+def _compose(name: str, overrides: list[str], folder: Path) -> DictConfig:
     try:
         return hydra.compose(name, overrides)
     except HydraException as error:
@@ -189,6 +193,15 @@ def _compose(name: str, overrides: list[str]) -> DictConfig:
         hint = f" To add a key of your own, write +{key}=..." if own_key else ""
         hint = variational_hint(key) or suggest(key, known) + hint
         raise InputError(f"The config has no key {key!r}. {hint}") from None
+    except ValueError as error:
+        keys = (override.partition("=")[0].lstrip("+~") for override in overrides)
+        groups = [key for key in keys if (folder / key).is_dir()]
+        if not (groups and str(error).startswith("Config group override")):
+            raise
+        raise InputError(
+            f"There is a folder {groups[0]} beside the YAML file, so Hydra takes {groups[0]}=... "
+            f"for a choice among its files. To change the section, write {groups[0]}.KEY=VALUE."
+        ) from None
 
 
 def _keys(config: Any, prefix: str = "") -> list[str]:
@@ -202,7 +215,7 @@ def _keys(config: Any, prefix: str = "") -> list[str]:
 def _check_sections(config: DictConfig, known: list[str], texts: list[str]) -> None:
     for key in map(str, config):
         # A section of the user's own is fine if something refers to it. A build function may read
-        # any section, so with one, only what looks like a slip of the pen is refused.
+        # any section, so with one, only what looks like a misspelling is refused.
         used = key in known or any("${" + key in text for text in texts)
         if not used and (
             config.build is None or difflib.get_close_matches(key, known, cutoff=0.85)

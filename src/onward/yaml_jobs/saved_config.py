@@ -7,13 +7,13 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from onward import recipes
-from onward.errors import CheckpointError, InputError
+from onward.errors import CheckpointError
 from onward.location import Given, Url, as_location
 from onward.runfolder.folder import RunFolder
 from onward.storage.copies import local_copy
 from onward.text import read_text
-from onward.yaml_jobs.compose import MAX_YAML_BYTES, compose
-from onward.yaml_jobs.yamlfile import read_yaml
+from onward.yaml_jobs.compose import compose, made_by_a_script
+from onward.yaml_jobs.yamlfile import MAX_YAML_BYTES, read_yaml
 
 
 def saved_config(run: Given, overrides: Sequence[str], *, instead: str) -> DictConfig:
@@ -43,8 +43,5 @@ def _saved_config(run: Path, overrides: Sequence[str], instead: str) -> DictConf
         raise CheckpointError(f"{run} {problem}. Give the run_dir of an `onward train`.")
     # `onward train` always records this key, even when it is empty.
     if not re.search(r"^code_dir:", read_text(folder.config, max_bytes=MAX_YAML_BYTES), re.M):
-        raise InputError(
-            f"A Python script made the run in {folder.path}, so its config doesn't say how to "
-            f"build the model. In that script, {instead}."
-        )
+        raise made_by_a_script(folder.path, f"In that script, {instead}.")
     return compose(str(folder.config), overrides)

@@ -55,7 +55,7 @@ def _load_run(run: Path, weights: str, overrides: Sequence[str]) -> tuple[Job, D
     config.run_dir = config.init_from = config.fork_from = None
     config.loggers = []
     if not Store(run).checkpoints():
-        locate(run)  # This says so, before the data is loaded for nothing.
+        locate(run)  # It raises the error now, before the data is loaded for nothing.
     keep_apart()  # Under srun, each task may have been given another run.
     job = build_job(config, to_train=False)
     # Only now, since a live run may prune a checkpoint while the data loads.
@@ -63,7 +63,7 @@ def _load_run(run: Path, weights: str, overrides: Sequence[str]) -> tuple[Job, D
     if state.extras:  # The loss may use them. Otherwise the optimizer's state can stay on disk.
         state.restore_checkpoint(checkpoint)
         for optimizer in with_eval_mode(state):
-            optimizer.eval()  # Or validation would move the weights, which are its eval weights.
+            optimizer.eval()  # The weights below are for eval already, and mustn't be converted.
     load_weights(state.model, run if weights == "best" else checkpoint, cast(Which, weights))
     state.step = Checkpoint(checkpoint).manifest.step
     if state.average is not None and state.average.validate and weights == "newest":

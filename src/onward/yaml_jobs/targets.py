@@ -90,7 +90,10 @@ def target_of(section: Any, key: str) -> Any:
 
 
 def find(dotted: Any, key: str) -> Any:
-    """Unlike Hydra's search, this tells a wrong name from an error inside the user's module."""
+    """Import the function or class that `dotted` names, for the config's `key`.
+
+    Unlike Hydra's search, this tells a wrong name from an error inside the user's module.
+    """
     parts = str(dotted).split(".")
     if len(parts) < 2 or not all(part.isidentifier() for part in parts[1:]) or not parts[0]:
         raise InputError(f"{key} must name a function or a class as module.name, not {dotted!r}.")
