@@ -10,6 +10,7 @@ import typer
 
 from onward import __version__
 from onward.cli import commands
+from onward.cli.output import escape_what_stdout_cannot_encode, print_error
 from onward.errors import OnwardError, OnwardWarning
 
 __all__ = ["main"]
@@ -59,7 +60,8 @@ def _build_app() -> typer.Typer:
     return app
 
 
-def main() -> None:
+def _shorten_own_warnings() -> None:
+    """They are about the job, so a file and a line of Onward's would only distract."""
     usual_format = warnings.formatwarning
 
     def format_warning(message: Any, category: type[Warning], *args: Any, **kwargs: Any) -> str:
@@ -68,8 +70,14 @@ def main() -> None:
         return usual_format(message, category, *args, **kwargs)
 
     warnings.formatwarning = format_warning
+
+
+def main() -> None:
+    """Run the command in `sys.argv`. One of Onward's errors ends it with a message and code 1."""
+    _shorten_own_warnings()
+    escape_what_stdout_cannot_encode()
     try:
         _build_app()(prog_name="onward")
     except OnwardError as error:
-        print("Error:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
+        print_error(error)
         sys.exit(1)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from onward.cli.output import print_error
 from onward.cli.ranks import is_srun_task
 from onward.errors import (
     CheckpointError,
@@ -27,7 +28,9 @@ def supervise(arguments: Sequence[str], run_dir: str | None, restarts: int) -> i
     """Run `onward ARGUMENTS` until it needs or deserves no restart, and return its exit code."""
     _refuse_what_cannot_restart(run_dir)
     assert run_dir is not None
-    job, newest, idle, restarted = _Job(arguments), -1, 0, 0
+    job = _SupervisedJob(arguments)
+    newest, restarted = -1, 0
+    idle = 0  # The restarts in a row that made no newer checkpoint.
     while True:
         code = job.run()
         if code == _REFUSAL:
@@ -37,16 +40,16 @@ def supervise(arguments: Sequence[str], run_dir: str | None, restarts: int) -> i
         before, newest = newest, max(newest, _newest_checkpoint(run_dir))
         idle = idle + 1 if restarted and newest == before else 0
         if idle == _MOST_IDLE_RESTARTS:
-            _say(code, f"Giving up, since {idle} restarts in a row made no newer checkpoint.")
+            _announce(code, f"Giving up, since {idle} restarts in a row made no newer checkpoint.")
             return code
         if restarted == restarts:
-            _say(code, f"Giving up after {restarts} restart{'s' * (restarts > 1)}.")
+            _announce(code, f"Giving up after {restarts} restart{'s' * (restarts > 1)}.")
             return code
         restarted += 1
-        _say(code, f"Restart {restarted} of {restarts}.")
+        _announce(code, f"Restart {restarted} of {restarts}.")
 
 
-class _Job:
+class _SupervisedJob:
     """Starts the command, and passes this process's signals on to it."""
 
     def __init__(self, arguments: Sequence[str]) -> None:
@@ -101,21 +104,21 @@ def _newest_checkpoint(run_dir: str) -> int:
         return -1
 
 
-def _say(code: int, decision: str) -> None:
+def _announce(code: int, decision: str) -> None:
     names = {128 + number: f"was killed by {number.name}" for number in signal.Signals}
     what = "hung" if code == HANG_EXIT_CODE else names.get(code, f"failed with exit code {code}")
     print(f"The job {what}. {decision}", file=sys.stderr)
 
 
 def die_with_supervisor() -> None:
-    """If this process is a supervisor's child. Its ranks die with it in turn."""
+    """End when the supervisor does, if this process is its child. Ranks follow their launcher."""
     if _SUPERVISOR in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
         die_with_parent(int(os.environ[_SUPERVISOR]))
 
 
 @contextmanager
 def as_supervised() -> Iterator[None]:
-    """Around the job. It tells a supervisor of an error that every restart would meet again."""
+    """Surround the job, and tell a supervisor of an error that every restart would meet again."""
     die_with_supervisor()
     is_supervised = os.environ.pop(_SUPERVISOR, None) is not None  # Our subprocesses aren't.
     try:
@@ -123,5 +126,5 @@ def as_supervised() -> Iterator[None]:
     except (InputError, MissingExtraError, CheckpointError) as error:
         if not is_supervised or isinstance(error, DamagedCheckpointError):
             raise
-        print("Error:", error, *getattr(error, "__notes__", ()), file=sys.stderr)
+        print_error(error)
         raise SystemExit(_REFUSAL) from error

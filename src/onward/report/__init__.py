@@ -25,9 +25,12 @@ _NEEDS = replace(STATUS, end_of_log=2**63, results=True)
 
 
 def write_report(runs: Sequence[Given] | Given, output: Given) -> None:
-    """Write the page for `runs`, which may still be training, to the file `output`.
+    """Write one self-contained HTML page of curves, configs and results, as `onward report` does.
 
-    A folder that holds runs stands for them all.
+    Args:
+        runs: a run folder, or a list of up to 100, as paths or URLs. A folder that holds runs
+            stands for them all. They may still be training.
+        output: the HTML file to write.
     """
     paths = find_runs([runs] if isinstance(runs, str | os.PathLike | Url) else runs)
     if not 1 <= len(paths) <= MAX_RUNS:

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from onward.report.curves import MAX_KEYS, SKIPPED
-from onward.status import Status
-from onward.status.sweep import differing_keys, spell
-from onward.text.formatting import format_duration, format_number
+from onward.status.run import Status, format_value
+from onward.status.sweep import differing_keys, spell, without_repeats
+from onward.text.formatting import format_duration
 
 Rows = dict[str, list[str]]
 """For each label, the cells of its row."""
@@ -14,7 +14,7 @@ Rows = dict[str, list[str]]
 
 def differences(settings: Sequence[dict[str, Any]]) -> Rows:
     rows = _side_by_side(map(_spelled, settings))
-    return {key: rows[key] for key in differing_keys(settings)}
+    return {key: rows[key] for key in without_repeats(differing_keys(settings), settings)}
 
 
 def details(statuses: Sequence[Status], settings: Sequence[dict[str, Any]]) -> dict[str, Rows]:
@@ -39,7 +39,7 @@ def _spelled(settings: dict[str, Any]) -> dict[str, str]:
 
 def _last_figures(status: Status) -> dict[str, str]:
     return {
-        key: "not finite" if found["value"] is None else format_number(found["value"])
+        key: format_value(found["value"])
         for key, found in [*status.last.items()][:MAX_KEYS]
         if key != SKIPPED
     }

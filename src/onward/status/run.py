@@ -27,27 +27,48 @@ _ACTIVITIES = {"data": "waiting for data"}
 
 @dataclass(frozen=True)
 class Status:
-    """The fields are the keys of `onward status --json`. See docs/reference/monitoring.md."""
+    """Where a run stands, as `read_status` returns it.
+
+    Printing it gives the text of `onward status`. Its fields are the keys of `--json`.
+    """
 
     run_dir: str
+    """The run's folder or URL."""
     state: str
+    """One of "running", "interrupted", "failed", "stalled", "stopped early", "finished" and
+    "unknown"."""
     detail: str
+    """Why it is in that state, such as the signal or the error."""
     step: int
+    """The step that it has reached."""
     max_steps: int | None
+    """The step that it is to end at, if that is known."""
     last: dict[str, dict[str, Any]]
+    """The newest `value` and its `step`, for each key near the end of the log. A value that isn't
+    finite is None."""
     best: dict[str, Any] | None
+    """The `metric`, `value` and `step` of the best result, if the run tracks one."""
     checkpoints: list[int]
+    """The steps of its checkpoints, oldest first."""
     record: dict[str, Any] | None
+    """The newest checkpoint's training record: iterations, samples and hours."""
     restarts: int
+    """How often it was started again."""
     steps_redone: int
+    """How many steps its restarts threw away."""
     seconds: dict[str, float]
+    """The time spent on `steps`, `data`, `validation`, `saving` and `other`, over all starts."""
     seconds_redone: float
+    """An estimate of how much of that went into the steps that were thrown away."""
     seconds_left: float | None
+    """An estimate of the time to `max_steps`, while it runs."""
     attempts: list[Attempt]
+    """Each start's steps, host, times and outcome, oldest first."""
     lineage: list[Fork] = field(default_factory=list)
-    """The oldest fork first. Only a fork's JSON has this key."""
+    """The forks that led to this run, oldest first. Only a fork's JSON has this key."""
 
     def to_json(self) -> str:
+        """The JSON object that `onward status --json` prints."""
         return json.dumps({k: v for k, v in asdict(self).items() if k != "lineage" or v})
 
     def __str__(self) -> str:
@@ -58,6 +79,7 @@ class Status:
         return "\n".join(lines)
 
     def headline(self) -> str:
+        """The state in one line, such as "interrupted at step 120 of 500 (killed)"."""
         length = "" if self.max_steps is None else f" of {self.max_steps}"
         text = f"{self.state} at step {self.step}{length}"
         if self.seconds_left is not None:
@@ -66,7 +88,7 @@ class Status:
         return text + (f" ({cause})" if cause and cause != "max_steps" else "")
 
     def facts(self) -> dict[str, list[str]]:
-        """Lines of text under their labels, for the console and for the report."""
+        """The lines that follow the headline, under labels such as "last" and "checkpoints"."""
         width = max(map(len, self.last), default=0)
         facts = {"last": [_figure(key.ljust(width), **found) for key, found in self.last.items()]}
         if self.best is not None:
@@ -124,12 +146,21 @@ def _verdict(attempt: Attempt) -> str:
     return ", then ".join(found)
 
 
+def format_value(value: float | None) -> str:
+    """A value of `Status.last` or `Status.best`."""
+    return "not finite" if value is None else format_number(value)
+
+
 def _figure(metric: str, value: float | None, step: int) -> str:
-    return f"{metric}  {'not finite' if value is None else format_number(value):10}  step {step}"
+    return f"{metric}  {format_value(value):10}  step {step}"
 
 
 def read_status(run_dir: Given) -> Status:
-    """The status of the run in `run_dir`. It takes no longer for a longer log."""
+    """Read the status of the run in `run_dir`, which is a path or a URL.
+
+    It is safe while the run trains, and takes no longer for a longer log. It raises `InputError` if
+    there is no run there.
+    """
     with local_run(run_dir, STATUS) as folder:
         return status_of(folder)
 

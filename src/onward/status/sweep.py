@@ -15,6 +15,7 @@ from onward.storage.bucket import Bucket
 from onward.storage.stored_run import runs_below
 
 MAX_DEPTH, MAX_FOLDERS = 4, 100_000
+_DESCRIBED = "optimizer_settings."
 
 
 def _is_run(path: Path) -> bool:
@@ -91,3 +92,16 @@ def differing_keys(settings: Sequence[Mapping[str, Any]]) -> list[str]:
         for key in keys
         if len({spell(run[key]) if key in run else None for run in settings}) > 1
     ]
+
+
+def without_repeats(keys: Sequence[str], settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """`keys`, less those of `optimizer_settings` that only repeat another of them in every run.
+
+    A YAML job's `optimizer.lr` is there again. A script's rate is only there.
+    """
+
+    def column(key: str) -> tuple[str, list[Any]]:
+        return key.rpartition(".")[2], [run.get(key) for run in settings]
+
+    given = [column(key) for key in keys if not key.startswith(_DESCRIBED)]
+    return [key for key in keys if not (key.startswith(_DESCRIBED) and column(key) in given)]

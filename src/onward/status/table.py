@@ -14,10 +14,17 @@ from rich.cells import cell_len
 from onward.errors import InputError, OnwardError, some, suggest
 from onward.location import Given, Location
 from onward.runfolder.reading import read_settings, reading_run
-from onward.status.run import STATUS, Status, status_of
-from onward.status.sweep import differing_keys, find_runs, in_natural_order, short_names, spell
+from onward.status.run import STATUS, Status, format_value, status_of
+from onward.status.sweep import (
+    differing_keys,
+    find_runs,
+    in_natural_order,
+    short_names,
+    spell,
+    without_repeats,
+)
 from onward.storage.copies import local_run
-from onward.text.formatting import format_duration, format_number, printable
+from onward.text.formatting import format_duration, printable
 
 MAX_RUNS = 10_000
 _MOST_SETTINGS, _MOST_LOSSES, _WIDEST_SETTING = 8, 4, 32
@@ -63,15 +70,15 @@ class Table:
         return [row.status for row in self.rows if row.status is not None]
 
     @property
-    def _differing(self) -> list[str]:
-        return differing_keys([row.settings for row in self.rows if not row.error])
+    def _settings(self) -> list[dict[str, Any]]:
+        return [row.settings for row in self.rows if not row.error]
 
     def to_json(self) -> str:
-        keys = self._differing
+        keys = differing_keys(self._settings)
         return json.dumps([_as_object(row, keys) for row in self.rows])
 
     def __str__(self) -> str:
-        settings = self._differing
+        settings = without_repeats(differing_keys(self._settings), self._settings)
         columns = self._columns(settings[:_MOST_SETTINGS])
         cells = [[printable(cell) for cell in (title, *rest)] for title, rest in columns]
         widths = [max(map(cell_len, column)) for column in cells]
@@ -188,9 +195,7 @@ def _progress(status: Status) -> str:
 
 
 def _figure(found: dict[str, Any] | None) -> str:
-    if found is None:
-        return ""
-    return "not finite" if found["value"] is None else format_number(found["value"])
+    return "" if found is None else format_value(found["value"])
 
 
 def _last(key: str, status: Status) -> str:
