@@ -1,4 +1,4 @@
-"""Physics-informed training on the ordinary Trainer. See docs/reference/physics.md."""
+"""Physics-informed training on the ordinary Trainer."""
 
 from onward.physics.adaptive import CausalWeights, ResidualSampling
 from onward.physics.constraints import Constraint, IntegralConstraint, PeriodicConstraint

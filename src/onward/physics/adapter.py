@@ -33,6 +33,8 @@ class _Held:
 
 
 class Adapter(Callback):
+    """Draws those points on rank 0, for all ranks. Checkpoints hold this class's name."""
+
     def __init__(self, steps: Steps, coupled: Container[str]) -> None:
         self._steps, self._coupled = steps, coupled
         self._held: dict[str, _Held] = {}

@@ -14,10 +14,12 @@ MAX_POOL, MAX_SLABS = 1000, 100_000
 class ResidualSampling:
     """Draws more points where the residual is large (RAD: Wu, Zhu, Tan, Kartha, Lu, 2023).
 
+    Pass it as `Constraint(adapt=...)`.
+
     Args:
         pool: how many candidates the sampler draws for each point that is kept.
-        power: a candidate's chance goes with |residual| to this power...
-        floor: ...plus this many times the mean of that. More of it spreads the points more evenly.
+        power: a candidate's chance goes with the size of its residual to this power.
+        floor: this many times the mean chance is added to each. More spreads them more evenly.
     """
 
     pool: int = 4
@@ -26,8 +28,8 @@ class ResidualSampling:
 
     def __post_init__(self) -> None:
         checks.whole(self.pool, "pool", 2, MAX_POOL)
-        checks.weight(self.power, "power")
-        checks.weight(self.floor, "floor")
+        checks.non_negative(self.power, "power")
+        checks.non_negative(self.floor, "floor")
 
     def choose(self, squares: Tensor, count: int) -> Tensor:
         """The indices of `count` different candidates, given their squared residuals."""
@@ -44,6 +46,8 @@ class ResidualSampling:
 class CausalWeights:
     """Lets a time count only as far as earlier times are solved (Wang, Sankaran, Perdikaris, 2022).
 
+    Pass it as `Constraint(causal=...)`.
+
     Args:
         slabs: into how many equal spans the points' times, their last column, are cut.
         tolerance: a slab weighs exp(−tolerance × the earlier slabs' losses, added up).
@@ -54,10 +58,10 @@ class CausalWeights:
 
     def __post_init__(self) -> None:
         checks.whole(self.slabs, "slabs", 2, MAX_SLABS)
-        checks.weight(self.tolerance, "tolerance")
+        checks.non_negative(self.tolerance, "tolerance")
 
     def weights(self, times: Tensor, squares: Tensor) -> Tensor:
-        """Each point's, given their squared residuals."""
+        """The weight of each point, from the points' times and squared residuals."""
         start, end = float(times.min()), float(times.max())
         edges = torch.linspace(start, end, self.slabs + 1, dtype=times.dtype)[1:-1]
         slab = torch.bucketize(times.contiguous(), edges, right=True)

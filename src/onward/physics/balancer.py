@@ -20,6 +20,8 @@ from onward.torchutil.optimizers import by_name
 
 
 class Balancer(Callback):
+    """Applies the weighting rule when it is due. Checkpoints hold this class's name."""
+
     def __init__(
         self,
         rule: Weighting,
@@ -59,7 +61,7 @@ class Balancer(Callback):
 
     def _refreshed(self, run: Run) -> dict[str, float]:
         groups = (g for item in by_name(run.state.optimizer).values() for g in item.param_groups)
-        parameters = [w for group in groups for w in group["params"] if w.requires_grad]
+        parameters = [p for group in groups for p in group["params"] if p.requires_grad]
         with torch.enable_grad():
             given = self._rule(self._residuals(run.state.model, run.step), parameters)
         if not isinstance(given, Mapping) or given.keys() != self.weights.keys():

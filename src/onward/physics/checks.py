@@ -19,7 +19,7 @@ def whole(value: Any, name: str, least: int = 1, most: int = MAX_POINTS) -> int:
     return whole_number(value, name, least, most)
 
 
-def weight(value: Any, name: str = "weight") -> float:
+def non_negative(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise InputError(f"{name} must be a finite number of at least 0, not {value!r}.")
     return float(value)

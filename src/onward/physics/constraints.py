@@ -27,6 +27,8 @@ _PLAUSIBLE_COMPONENTS = 16
 class Constraint(Term):
     """Asks that `function(model, x)` equal `target` at some points.
 
+    It is one term of a `Problem`'s loss: the mean square of their difference, times `weight`.
+
     Args:
         function: gives a value, or a row of them, for each point of `x`, which is [N, d] and
             ready to be differentiated by; or a dict of such equations. None stands for `model(x)`.
@@ -37,9 +39,9 @@ class Constraint(Term):
         batch_size: a step takes `grad_agg_freq` times this many points. Without it, a step takes
             all fixed points.
         weight: the term's factor in the loss, or a dict of them by equation.
-        resample_every: for how many steps a sampler's points are kept; None is for good.
-        adapt: choose among the sampler's points by their residuals.
-        causal: weigh the points by how well earlier times are solved.
+        resample_every: for how many steps a sampler's points are kept. None keeps them for good.
+        adapt: a `ResidualSampling`, to choose among the sampler's points by their residuals.
+        causal: a `CausalWeights`, to weigh the points by how well earlier times are solved.
     """
 
     def __init__(
@@ -62,9 +64,11 @@ class Constraint(Term):
         if resample_every is not None:
             self._period = checks.whole(resample_every, "resample_every")
         if isinstance(weight, Mapping):
-            self.weight = {k: checks.weight(v, f"The weight {k!r}") for k, v in weight.items()}
+            self.weight = {
+                k: checks.non_negative(v, f"The weight {k!r}") for k, v in weight.items()
+            }
         else:
-            self.weight = checks.weight(weight)
+            self.weight = checks.non_negative(weight, "weight")
         self._source: Sampler | Sample
         if callable(points):
             self.sampler = self._source = points
@@ -139,9 +143,10 @@ class PeriodicConstraint(Constraint):
     """Asks that `function(model, x + shift)` equal `function(model, x)`.
 
     Args:
-        points: those of one side.
+        function: as for a `Constraint`. None stands for `model(x)`.
+        points: those of one side, as for a `Constraint`.
         shift: from there to the opposite side, with an entry for each column of the points.
-        options: as for a Constraint. A `target` is the jump from one side to the other.
+        options: as for a `Constraint`. A `target` is the jump from one side to the other.
     """
 
     def __init__(
@@ -165,7 +170,8 @@ class PeriodicConstraint(Constraint):
 class IntegralConstraint(Constraint):
     """Asks that the integral of `function(model, x)` over a region equal `target`.
 
-    The integral is the mean over a step's points, times the region's measure.
+    The integral is the mean over a step's points, times the region's measure. Its other arguments
+    are those of a `Constraint`.
 
     Args:
         measure: the region's length, area or volume. A domain's samplers know their own.
@@ -194,7 +200,7 @@ class IntegralConstraint(Constraint):
                 "Only a domain's sampler knows the size of its region. For other points, give "
                 "measure=, the length, area or volume over which they are evenly spread."
             )
-        self._measure = checks.weight(measure, "measure")
+        self._measure = checks.non_negative(measure, "measure")
 
     def _at(self, model: nn.Module, x: Tensor, *more: Tensor) -> dict[str, Tensor]:
         integrands = super()._at(model, x, *more)

@@ -15,7 +15,11 @@ NO_HALF_PRECISION = (
 
 
 def gradient(u: Tensor, x: Tensor) -> Tensor:
-    """∇u as [N, d], for points `x` of shape [N, d] and `u` of shape [N] or [N, 1]."""
+    """The derivatives of `u` by each column of `x`, as [N, d].
+
+    `x` holds the points as [N, d], and `u` is [N] or [N, 1]. Each value of `u` must have been
+    computed from its own row of `x` alone. The result can be differentiated again.
+    """
     _check(u, x)
     if u.numel() != len(x):
         raise InputError(
@@ -26,8 +30,11 @@ def gradient(u: Tensor, x: Tensor) -> Tensor:
 
 
 def divergence(v: Tensor, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
-    """Σ ∂v[:, i]/∂x[:, dims[i]] as [N]. By default `dims` is 0, 1, ... for each column of `v`,
-    which leaves out time, the last column of `x`, when `v` has one column fewer."""
+    """The divergence of the vector field `v` at the points `x`, as [N].
+
+    Column i of `v` is differentiated by column `dims[i]` of `x`, and by default by column i. So
+    time, the last column of `x`, is left out when `v` has one column fewer.
+    """
     _check(v, x)
     columns = v.reshape(len(x), -1).unbind(1)
     dims = range(min(len(columns), x.shape[1])) if dims is None else dims
@@ -38,14 +45,17 @@ def divergence(v: Tensor, x: Tensor, dims: Sequence[int] | None = None) -> Tenso
 
 
 def laplacian(u: Tensor, x: Tensor, dims: Sequence[int] | None = None) -> Tensor:
-    """Σ ∂²u/∂x[:, i]² as [N], over the columns in `dims`. By default that is all, time too."""
+    """The sum of the second derivatives of `u` by the columns `dims` of `x`, as [N].
+
+    By default it takes all columns, time too.
+    """
     first = gradient(u, x)
     dims = range(x.shape[1]) if dims is None else dims
     return reduce(torch.add, (_second(first[:, dim], x)[:, dim] for dim in dims))
 
 
 def hessian(u: Tensor, x: Tensor) -> Tensor:
-    """All second derivatives, as [N, d, d]."""
+    """All second derivatives of `u` by the columns of `x`, as [N, d, d]."""
     return torch.stack([_second(part, x) for part in gradient(u, x).unbind(1)], dim=1)
 
 

@@ -12,6 +12,8 @@ from onward.torchutil.private import is_compiled_in_place
 
 
 class Guard(Callback):
+    """Checks at the start of a fit that the config and the model suit a Problem."""
+
     def __init__(self, conf: TrainingConf) -> None:
         self._shape = conf.batch_size, conf.grad_agg_freq
 
@@ -21,7 +23,7 @@ class Guard(Callback):
             raise InputError("Build the Problem with the Trainer's batch_size and grad_agg_freq.")
         if run.conf.grad_agg_schedule:
             raise InputError("A Problem's steps have one size. Leave out grad_agg_schedule.")
-        if run.conf.amp or any(weight.element_size() < 4 for weight in model.parameters()):
+        if run.conf.amp or any(p.element_size() < 4 for p in model.parameters()):
             raise InputError(f"Constraints can't train in 16 bits: {NO_HALF_PRECISION}")
         if any(map(is_sharded, model.parameters())):
             raise InputError(

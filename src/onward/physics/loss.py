@@ -24,7 +24,8 @@ WEIGHTING_POINTS = 1024
 
 
 class PhysicsLoss:
-    """Its three callbacks keep what it needs beside a batch, and must be in the job."""
+    """The loss needs more than a batch. `survey`, `adapter` and `balancer` keep the rest, and must
+    be among the job's callbacks."""
 
     def __init__(self, steps: Steps, held_out: Steps, rule: Weighting, conf: NTKConf) -> None:
         self._terms, self._steps, self._held_out = steps.terms, steps, held_out

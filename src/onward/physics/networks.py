@@ -15,7 +15,9 @@ Activation = Callable[[Tensor], Tensor]
 
 
 class PeriodicFeatures(nn.Module):
-    """Makes whatever is computed from them periodic, in all its derivatives too.
+    """Sines and cosines of the points, which make a network periodic in all its derivatives.
+
+    Pass it as a network's `inputs`.
 
     Args:
         periods: one for each column of the points. A column with None is passed on as it is.
@@ -27,11 +29,12 @@ class PeriodicFeatures(nn.Module):
         if not isinstance(periods, Sequence) or not periods or 0 in periods:
             raise InputError(f"periods is a list such as [2.0, None], without 0, not {periods!r}.")
         # Not a buffer, which .double() would widen only after float32 had rounded it.
-        self.periods = [None if p is None else checks.weight(p, "A period") for p in periods]
+        self.periods = [None if p is None else checks.non_negative(p, "A period") for p in periods]
         self.harmonics = checks.whole(harmonics, "harmonics", most=MAX_WIDTH)
         self.size = sum(1 if period is None else 2 * harmonics for period in periods)
 
     def forward(self, x: Tensor) -> Tensor:
+        """The features of the points `x`, as [N, size]."""
         if x.shape[-1] != len(self.periods):
             raise InputError(f"There are {len(self.periods)} periods, for {x.shape[-1]} columns.")
         turns = 2 * math.pi * torch.arange(1, self.harmonics + 1, dtype=x.dtype, device=x.device)
@@ -44,6 +47,8 @@ class PeriodicFeatures(nn.Module):
 
 class FourierFeatures(nn.Module):
     """Sines and cosines at random frequencies, with which a network learns fast oscillations.
+
+    Pass it as a network's `inputs`.
 
     Args:
         inputs: the number of columns of the points, or other features of them.
@@ -64,6 +69,7 @@ class FourierFeatures(nn.Module):
         self.size = 2 * count
 
     def forward(self, x: Tensor) -> Tensor:
+        """The features of the points `x`, as [N, size]."""
         return sines_and_cosines(self.features(x) @ self.frequencies)
 
 
@@ -72,10 +78,11 @@ def sines_and_cosines(angles: Tensor) -> Tensor:
 
 
 class MLP(nn.Module):
-    """`depth` hidden layers of `width` units, with Glorot's initial weights.
+    """A dense network of `depth` hidden layers of `width` units, with Glorot's initial weights.
 
     Args:
-        inputs: the number of columns of the points, or features of them.
+        inputs: the number of columns of the points, or features such as `FourierFeatures`.
+        outputs: the number of columns of the result.
         activation: must be as smooth as the equation needs, which ReLU isn't.
     """
 
@@ -96,6 +103,7 @@ class MLP(nn.Module):
         _glorot(self.hidden, self.last)
 
     def forward(self, x: Tensor) -> Tensor:
+        """The field at the points `x`, as [N, outputs]."""
         x = self.features(x)
         for layer in self.hidden:
             x = self.activation(layer(x))
@@ -110,7 +118,9 @@ class PirateNet(nn.Module):
     Args:
         inputs: features of the points, usually FourierFeatures. At first the network is linear in
             them, and they are all that passes from block to block.
-        blocks: each has three layers.
+        outputs: the number of columns of the result.
+        width: the number of units in a hidden layer.
+        blocks: the number of blocks, each of three layers.
     """
 
     def __init__(
@@ -131,12 +141,16 @@ class PirateNet(nn.Module):
         _glorot(self.gates, self.blocks, self.last)
 
     def forward(self, x: Tensor) -> Tensor:
+        """The field at the points `x`, as [N, outputs]."""
         u: Tensor = self.last(self._before_last(x))
         return u
 
     @torch.no_grad()
     def start_from(self, points: Any, values: Any) -> None:
-        """Fit the last layer by least squares, as to the initial condition at all times."""
+        """Fit the last layer by least squares, so that the network gives `values` at `points`.
+
+        The usual choice is the initial condition, repeated at all times.
+        """
         x = checks.for_model(checks.rows(points, "points").double(), self)
         wanted = checks.rows(values, "values").double()
         if wanted.shape != (len(x), self.last.out_features):

@@ -27,7 +27,9 @@ class _AdamThen(torch.optim.Adam, ABC):
         )
 
     @abstractmethod
-    def _descend(self, land: Landscape, here: Point, kept: dict[str, Any]) -> tuple[Point, float]:
+    def _descend(
+        self, landscape: Landscape, here: Point, kept: dict[str, Any]
+    ) -> tuple[Point, float]:
         """Where the step ends, and its length. `kept` is checkpointed."""
 
     def _trained(self) -> list[Tensor]:
@@ -42,15 +44,16 @@ class _AdamThen(torch.optim.Adam, ABC):
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any]) -> Any:  # type: ignore[override]
+        """Take one step. `closure` computes the loss and its gradients, and returns the loss."""
         state: Any = self.state  # Beside each parameter's entry, it gets two for them all.
         shared, self.step_length = state["shared"], None
         if shared.get("steps", 0) < self.param_groups[0]["adam_steps"]:
             loss = super().step(closure)
         else:
-            land = Landscape(self._trained(), closure)
-            start = land.start()
-            end, self.step_length = self._descend(land, start, state["curvature"])
-            land.move(end.position)
+            landscape = Landscape(self._trained(), closure)
+            start = landscape.start()
+            end, self.step_length = self._descend(landscape, start, state["curvature"])
+            landscape.move(end.position)
             loss = start.loss
         shared["steps"] = shared.get("steps", 0) + 1
         return loss
@@ -64,6 +67,7 @@ class AdamThenLBFGS(_AdamThen):
     one has no absolute threshold, and learns curvature within a step only.
 
     Args:
+        params: the parameters to train, as for any optimizer.
         history: how many iterations L-BFGS remembers, at two copies of the parameters each.
             None remembers all in a dense matrix, which takes a small network much further.
         adam: Adam's own arguments, such as `lr`. L-BFGS finds its step lengths by line search.
@@ -85,13 +89,15 @@ class AdamThenLBFGS(_AdamThen):
         if history is None:
             self._require_few_parameters("history=None", "Give history a number.")
 
-    def _descend(self, land: Landscape, here: Point, kept: dict[str, Any]) -> tuple[Point, float]:
+    def _descend(
+        self, landscape: Landscape, here: Point, kept: dict[str, Any]
+    ) -> tuple[Point, float]:
         settings, like, lengths = self.param_groups[0], here.position, []
         history = settings["history"]
         memory = Dense(kept, like) if history is None else Limited(kept, history, like)
         for _ in range(settings["iterations"]):
             direction = memory.direction(here.gradient)
-            there, length = land.search(here, direction)
+            there, length = landscape.search(here, direction)
             lengths.append(length)
             if there is None:  # Rounding hides any descent, or the curvature is out of date.
                 memory.forget()
@@ -111,6 +117,7 @@ class AdamThenGaussNewton(_AdamThen):
     A step goes along −(G + damping × loss × I)⁻¹ ∇loss / 2, where G = JᵀJ + memory × the last G.
 
     Args:
+        params: the parameters to train, up to `MAX_PARAMETERS` values in all.
         damping: more makes the steps more like gradient descent's, and so safer and slower.
         memory: a step's few points leave many directions free, and a move along those would harm
             the fit everywhere else. Earlier steps' points hold them. Use 0 if the points are fixed.
@@ -118,8 +125,9 @@ class AdamThenGaussNewton(_AdamThen):
     """
 
     MAX_PARAMETERS = MAX_DENSE_PARAMETERS
+    """The limit on the number of parameters. It keeps a matrix with the square of that."""
     add_curvature: Callable[[Tensor, list[Tensor]], None] | None = None
-    """Adds JᵀJ of the step's residuals, by those parameters, to a matrix's lower triangle."""
+    """`Problem.job` sets this. It adds JᵀJ of the step's residuals to a matrix's lower triangle."""
 
     def __init__(
         self,
@@ -130,13 +138,16 @@ class AdamThenGaussNewton(_AdamThen):
         memory: float = 0.8,
         **adam: Any,
     ) -> None:
-        damping, memory = checks.weight(damping, "damping"), checks.weight(memory, "memory")
+        damping = checks.non_negative(damping, "damping")
+        memory = checks.non_negative(memory, "memory")
         if memory >= 1:
             raise InputError(f"memory must be below 1, not {memory}.")
         super().__init__(params, adam_steps, adam, damping=damping, memory=memory)
         self._require_few_parameters("Gauss–Newton", "Use a smaller network, or AdamThenLBFGS.")
 
-    def _descend(self, land: Landscape, here: Point, kept: dict[str, Any]) -> tuple[Point, float]:
+    def _descend(
+        self, landscape: Landscape, here: Point, kept: dict[str, Any]
+    ) -> tuple[Point, float]:
         if self.add_curvature is None:
             raise InputError(
                 "Gauss–Newton needs residuals, not only a loss. Train with Problem.trainer or "
@@ -150,7 +161,7 @@ class AdamThenGaussNewton(_AdamThen):
         self._require_curvature(matrix, gradient)
         direction = _solve(matrix, settings["damping"] * here.loss, -gradient / 2)
         kept["matrix"] = matrix
-        there, length = land.search(here, direction.to(here.position))
+        there, length = landscape.search(here, direction.to(here.position))
         return there or here, length
 
     def _require_curvature(self, matrix: Tensor, gradient: Tensor) -> None:

@@ -27,12 +27,16 @@ from onward.trainer import Trainer
 
 
 class Problem:
-    """Named constraints. The loss is Σ weight × adaptive weight × mean squared residual.
+    """Constraints to train a model on. `trainer` gives the Trainer that does it.
+
+    The loss is the sum over the constraints of weight × adaptive weight × mean squared residual.
 
     Args:
+        constraints: each under a name, by which it is logged as `train/loss_<name>`.
+        conf: the config to train with.
         weighting: the rule for the adaptive weights, applied every `conf.ntk.run_freq` steps.
             By default `ntk_weights` if `conf.ntk.use_ntk`, and otherwise `plain_sum`.
-        formats: the files in which training batches are recorded.
+        formats: the files in which training batches are recorded: some of "npz", "vtu" and "png".
     """
 
     def __init__(
@@ -61,11 +65,16 @@ class Problem:
 
     @property
     def weights(self) -> dict[str, float]:
-        """The adaptive weights as they are now."""
+        """The adaptive weights as they are now, by the name of the constraint or equation."""
         return dict(self._loss.balancer.weights)
 
     def job(self, state: TrainState, callbacks: Iterable[Callback] = ()) -> Job:
-        """What a recipe's `build` returns. It validates on points that training doesn't draw."""
+        """The `Job` that trains `state`, for a recipe's `build` to return.
+
+        It validates on points that training doesn't draw. A step's points are drawn after the
+        `on_batch_start` of `callbacks`, and before that of any callback which is added later, such
+        as one from a YAML file. So a callback that changes a sampler belongs here.
+        """
         loss, data = self._loss, self._steps.as_data()
         loss.survey.wanted = loss.balancer.adapts
         for optimizer in by_name(state.optimizer).values():
@@ -80,7 +89,7 @@ class Problem:
     def trainer(
         self, state: TrainState, callbacks: Iterable[Callback] = (), **options: Any
     ) -> Trainer:
-        """The same as a Trainer, with its further `options`, such as `run_dir` and `stop`."""
+        """A Trainer for `state`. `options` are the Trainer's own, such as `run_dir` and `stop`."""
         job = self.job(state, callbacks)
         options = {"validation": job.validation, "callbacks": job.callbacks, **options}
         return Trainer(state, job.loss_fn, job.data, self._conf, **options)

@@ -85,6 +85,8 @@ def _refuse_parameter(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Steps(Portions):
+    """The dataset of all steps' slots, which `_collate` turns into each constraint's points."""
+
     unit = "points"
 
     def __init__(
@@ -118,13 +120,17 @@ class Steps(Portions):
         if name in self.model_dependent:
             return None
         sampler = self.terms[name].sampler
-        is_whole = sampler is None or (isinstance(sampler, DomainSampler) and not sampler.where)
+        is_whole_domain = sampler is None or (
+            isinstance(sampler, DomainSampler) and not sampler.where
+        )
         with naming(name):
             if (edition := self.terms[name].edition(step, self._conf)) in latest:
                 return latest[edition]
             try:
-                # Watching slows a draw, and for a whole domain the first time says all.
-                with nullcontext() if latest and is_whole else Intercepting(_refuse_parameter):
+                # Watching slows a draw. A whole domain's sampler does the same every time, so only
+                # its first draw is watched.
+                is_known = latest and is_whole_domain
+                with nullcontext() if is_known else Intercepting(_refuse_parameter):
                     sample = self.draw(name, edition)
             except _UsesParameters:
                 self.model_dependent.add(name)
@@ -134,7 +140,8 @@ class Steps(Portions):
         return sample
 
     def whole(self, name: str, step: int) -> Sample:
-        """The same in any case, for the model as it is now. The generators stay as they are."""
+        """Like `sample`, but a sampler that looks at the model is called too, and sees the model as
+        it is now. The generators stay as they are."""
         with rng.preserved(torch.device("cpu")):
             if (sample := self.sample(name, step)) is not None:
                 return sample

@@ -20,14 +20,17 @@ _FEWEST_POINTS, _NUDGE = 16, 1e-2
 
 
 class Survey(Callback):
-    """It calls the user's functions a few more times, so it runs only where the answer matters:
-    when a step is cut into batches, or if `wanted`."""
+    """Finds each constraint's equations, and whether its points depend on each other.
+
+    It calls the user's functions a few more times, so it runs only where the answer matters: when a
+    step is cut into batches, or if `wanted`.
+    """
 
     def __init__(self, steps: Steps) -> None:
         self._steps, self._is_done = steps, False
         self.wanted = False
         self.keys = {name: [name] for name in steps.terms}
-        """Of each constraint's equations."""
+        """For each constraint, what its equations are called in the log."""
         self.coupled = {name for name, term in steps.terms.items() if term.couples_points}
         """The constraints whose value at one point depends on the other points."""
 

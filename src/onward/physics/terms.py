@@ -48,24 +48,26 @@ class Term(ABC):
 
     @abstractmethod
     def edition(self, step: int, conf: TrainingConf) -> int:
-        """A number that stays the same for as long as the term's points do."""
+        """A number that stays the same from step to step for as long as the term's points do."""
 
     @abstractmethod
     def draw(self, edition: int, seed: int, conf: TrainingConf) -> Sample:
-        """A whole step's points. It may seed the generators."""
+        """Draw all the points of a step in that `edition`. It may seed the generators."""
 
     @abstractmethod
-    def rows_per_step(self, conf: TrainingConf) -> int: ...
+    def rows_per_step(self, conf: TrainingConf) -> int:
+        """How many points a step takes, or for a weak form how many elements."""
 
     @abstractmethod
     def predict(self, model: nn.Module, sample: Sample) -> dict[str, Tensor]:
-        """By equation."""
+        """The predictions at the points of `sample`, by equation."""
 
     @abstractmethod
     def evaluate(self, model: nn.Module, sample: Sample) -> dict[str, Fields]:
-        """The same, beside the targets."""
+        """The points, the predictions and the targets, by equation."""
 
     def steps_per_epoch(self, conf: TrainingConf) -> int:
+        """How many steps it takes to use each of its fixed points once."""
         return 1
 
     def weight_of(self, equation: str) -> float:

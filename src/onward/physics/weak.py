@@ -40,7 +40,7 @@ class WeakConstraint(Term):
         points: int,
         weight: float = 1.0,
     ) -> None:
-        self._form, self.weight = form, checks.weight(weight)
+        self._form, self.weight = form, checks.non_negative(weight, "weight")
         self._functions = checks.whole(functions, "functions", most=MAX_FUNCTIONS)
         self._points = checks.whole(points, "points", most=MAX_NODES)
         axes = [checks.finite_tensor(axis, "An axis's edges").double() for axis in edges]
@@ -106,10 +106,8 @@ class WeakConstraint(Term):
         return {ONLY: reduce(torch.add, integrals).flatten(1) * radii.prod(1, keepdim=True)}
 
     def evaluate(self, model: nn.Module, sample: Sample) -> dict[str, Fields]:
-        centers, residual = (
-            checks.for_model(sample.rows[0], model),
-            self.predict(model, sample)[ONLY],
-        )
+        centers = checks.for_model(sample.rows[0], model)
+        residual = self.predict(model, sample)[ONLY]
         return {ONLY: Fields(centers, residual, torch.zeros_like(residual))}
 
 

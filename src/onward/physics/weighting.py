@@ -13,14 +13,17 @@ Weighting = Callable[[Mapping[str, Tensor], Sequence[Tensor]], Mapping[str, floa
 
 
 def plain_sum(residuals: Mapping[str, Tensor], parameters: Sequence[Tensor]) -> dict[str, float]:
-    """Every term weighs 1."""
+    """The rule for `Problem(weighting=...)` under which every term weighs 1."""
     return dict.fromkeys(residuals, 1.0)
 
 
 def ntk_weights(
     residuals: Mapping[str, Tensor], parameters: Sequence[Tensor], probes: int = 64
 ) -> dict[str, float]:
-    """Σⱼ tr Kⱼ / tr Kᵢ (Wang, Yu, Perdikaris, arXiv:2007.14527), with traces per residual.
+    """A rule for `Problem(weighting=...)` that balances the terms' neural tangent kernels.
+
+    Term i weighs Σⱼ tr Kⱼ / tr Kᵢ (Wang, Yu, Perdikaris, arXiv:2007.14527), with each trace
+    divided by its number of residuals.
 
     A trace costs `probes` backward passes. It is exact for that many residuals or fewer, and
     otherwise an estimate without bias.
@@ -32,7 +35,10 @@ def ntk_weights(
 def gradient_norm_weights(
     residuals: Mapping[str, Tensor], parameters: Sequence[Tensor]
 ) -> dict[str, float]:
-    """Σⱼ ‖∇Lⱼ‖ / ‖∇Lᵢ‖, so that all terms pull equally hard."""
+    """A rule for `Problem(weighting=...)` under which all terms' gradients are equally large.
+
+    Term i weighs Σⱼ ‖∇Lⱼ‖ / ‖∇Lᵢ‖.
+    """
     losses = {name: residual.square().mean() for name, residual in residuals.items()}
     return _balanced({k: math.sqrt(_squared_gradient(v, parameters)) for k, v in losses.items()})
 

@@ -26,7 +26,10 @@ class _UnknownFieldError(InputError, KeyError):
 
 
 class FieldData(Mapping[str, Tensor]):
-    """Float64 tensors by name or by position, as `load_fields` returns them. Each is a copy."""
+    """The columns or arrays of a file, as `load_fields` returns them.
+
+    `data["u"]` gives a field by its name and `data[0]` by its position, as a new float64 tensor.
+    """
 
     def __init__(
         self,
@@ -74,7 +77,7 @@ class FieldData(Mapping[str, Tensor]):
         return torch.column_stack([self[name] for name in names])
 
     def drop_missing(self, *names: str | int) -> "FieldData":
-        """Without the rows in which one of these fields is missing, NaN or infinite."""
+        """A copy without the rows in which one of these fields is missing, NaN or infinite."""
         count = self._count_rows(names)
         kept = np.isfinite(np.column_stack([self._array(name) for name in names])).all(axis=1)
         if not kept.any():
@@ -87,12 +90,14 @@ class FieldData(Mapping[str, Tensor]):
         return FieldData(self._path, fields, lines, self._aliases)
 
     def on_grid(self, *axes: str, order: Sequence[str] | None = None) -> "FieldData":
-        """A row for each combination of the axes' values, with the last axis varying fastest.
+        """The fields of a grid as a table, with a row for each combination of the axes' values.
 
-        An axis is a vector, or points as [N, d]. A field may have one more dimension than there
-        are axes, for its components. The arrays from `meshgrid` may stand for the axes.
+        The last axis varies fastest. A field may have one more dimension than there are axes, for
+        its components.
 
         Args:
+            axes: the names of two or more fields. Each is a vector, points as [N, d], or one of the
+                arrays from `meshgrid`.
             order: the axes as the fields' dimensions run, such as ("t", "x") for u[t, x]. It is
                 needed only where equal lengths leave that open.
         """

@@ -20,9 +20,10 @@ _OTHER_FORMATS = (
 def load_fields(
     path: str | os.PathLike[str], *, names: Sequence[str] | None = None, decimal: str | None = None
 ) -> FieldData:
-    """The columns of a text table, such as CSV or COMSOL's export, or the arrays of .npz or .mat.
+    """Read measurements or a reference solution from a file.
 
     Args:
+        path: a text table, such as CSV or COMSOL's export, or an .npz or .mat file.
         names: one for each column of a table, in place of its header if it has one.
         decimal: "." or ",", for a table whose numbers don't show which it uses.
     """

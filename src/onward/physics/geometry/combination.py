@@ -60,10 +60,8 @@ class Combination(Region):
     def surface_area(self) -> float:
         return self._boundary().measure()
 
-    @cached_property
-    def _tolerance(self) -> float:
-        thinnest = min(float((part.bounds[1] - part.bounds[0]).min()) for part in self._parts)
-        return min(3e-7 * self._magnitude, 1e-4 * thinnest)
+    def _thinnest_side(self) -> float:
+        return min(part._thinnest_side() for part in self._parts)
 
     def _contains(self, x: Tensor) -> Tensor:
         return self._evaluate((part._contains(x) for part in self._parts), _combine_masks)

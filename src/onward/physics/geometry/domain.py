@@ -18,7 +18,11 @@ from onward.physics.geometry.sampling import Candidates, DomainSampler, Spread, 
 
 
 class Domain(Region):
-    """A region to solve an equation in. `|`, `-` and `&` combine two of them.
+    """A region to solve an equation in, and the base class of all shapes.
+
+    `a | b`, `a - b` and `a & b` are the union, the difference and the intersection of two. A domain
+    has a dimension `dim`, a `volume`, a `surface_area`, and `bounds`, which are the lower and the
+    upper corner of a box around it.
 
     A subclass is sampled through `_inside` and `_surface`. With `_distance`, `bounds`, `volume` and
     `surface_area` it can do all that the built-in shapes do.
@@ -27,6 +31,7 @@ class Domain(Region):
     def interior(self, method: str = "uniform", where: Where | None = None) -> DomainSampler:
         """A sampler of the inside, or of the part of it in which `where(points)` is true.
 
+        A sampler is called with a count, and gives that many evenly spread points as [N, d].
         `method` is "uniform", "sobol" or "latin_hypercube".
         """
         return DomainSampler(self._interior(), method, where)
@@ -42,6 +47,7 @@ class Domain(Region):
         """A sampler of the boundary; with `normals`, of (points, outward unit normals).
 
         `of` picks the part that is also the boundary of a shape, or of any in a list of shapes.
+        `method` and `where` are as for `interior`.
         """
         shapes = [] if of is None else [*of] if isinstance(of, list | tuple) and of else [of]
         spread = self._boundary([self._partner(shape, "of=") for shape in shapes])
@@ -64,7 +70,10 @@ class Domain(Region):
         return self._touches(x.detach().cpu().double(), tolerance).to(x.device)
 
     def during(self, start: float, end: float) -> "SpaceTime":
-        """This region over a span of time, which becomes the points' last column."""
+        """This region over a span of time, which becomes the points' last column.
+
+        The result also has `initial(method, where)`, a sampler of the inside at the first instant.
+        """
         return SpaceTime(self, start, end)
 
     def __or__(self, other: "Domain") -> "Domain":
@@ -108,7 +117,7 @@ class Combined(Combination, Domain):
 
 
 class Box(Domain):
-    """All points between two corners, in any number of dimensions."""
+    """All points between the corners `lower` and `upper`, in any number of dimensions."""
 
     def __init__(self, lower: Sequence[float], upper: Sequence[float]) -> None:
         self.lower = checks.finite_tensor(lower, "lower").double().flatten()
@@ -121,7 +130,7 @@ class Box(Domain):
         self.surface_area = 2 * float((self.volume / sides).sum())
 
     def grid(self, *counts: int) -> Tensor:
-        """Evenly spaced points with the ends, as [N, d]; one count, or one for each axis."""
+        """Evenly spaced points as [N, d], ends included. Give one count, or one for each axis."""
         if len(counts) not in (1, self.dim):
             raise InputError(f"Give one count, or one for each of the {self.dim} axes: {counts}.")
         sizes = [checks.whole(n, "A grid's count", 2) for n in counts] * (self.dim // len(counts))

@@ -23,7 +23,7 @@ class Mesh(Combined):
     """The inside of a closed surface: an STL or OBJ file, or a `trimesh.Trimesh`.
 
     The winding of the triangles doesn't matter. A surface wholly inside another bounds a cavity,
-    and bodies that touch or overlap are united.
+    and bodies that touch or overlap are united. It needs the `physics` extra.
     """
 
     def __init__(self, path: str | os.PathLike[str] | Any) -> None:

@@ -17,7 +17,8 @@ from onward.physics.geometry.sampling import in_triangles, pick
 class Polygon(Domain):
     """The points of a plane inside a ring of [N, 2] vertices, and outside the rings in `holes`.
 
-    A ring may run either way round, and may repeat its first vertex at its end.
+    A ring may run either way round, and may repeat its first vertex at its end. It needs the
+    `physics` extra.
     """
 
     dim = 2

@@ -86,8 +86,11 @@ class Region:
     @cached_property
     def _tolerance(self) -> float:
         """Faces nearer than this coincide. It allows for float32, in which STL files are saved."""
+        return min(3e-7 * self._magnitude, 1e-4 * self._thinnest_side())
+
+    def _thinnest_side(self) -> float:
         lower, upper = self.bounds
-        return min(3e-7 * self._magnitude, 1e-4 * float((upper - lower).min()))
+        return float((upper - lower).min())
 
     def _lacks(self, name: str) -> InputError:
         return InputError(

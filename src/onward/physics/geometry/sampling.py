@@ -104,7 +104,7 @@ class Spread:
 
 
 class DomainSampler:
-    """The Sampler that a domain gives."""
+    """The sampler that a domain gives. Call it with a count, for that many float64 points."""
 
     def __init__(
         self, spread: Spread, method: str, where: Where | None, *, normals: bool = False

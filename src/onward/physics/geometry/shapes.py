@@ -16,7 +16,7 @@ from onward.physics.geometry.sampling import pick
 class _Ball(Domain):
     def __init__(self, center: Sequence[float], radius: float) -> None:
         self.center = checks.finite_tensor(center, "center").double()
-        self.radius = checks.weight(radius, "radius")
+        self.radius = checks.non_negative(radius, "radius")
         if self.center.shape != (self.dim,) or not radius:
             raise InputError(
                 f"A {type(self).__name__.lower()} has a center ({', '.join('xyz'[: self.dim])}) "
@@ -75,7 +75,7 @@ class Cylinder(Domain):
     def __init__(self, start: Sequence[float], end: Sequence[float], radius: float) -> None:
         self.start = checks.finite_tensor(start, "start").double()
         self.end = checks.finite_tensor(end, "end").double()
-        self.radius = checks.weight(radius, "radius")
+        self.radius = checks.non_negative(radius, "radius")
         in_space = self.start.shape == self.end.shape == (3,)
         if not in_space or self.start.equal(self.end) or not radius:
             raise InputError(
