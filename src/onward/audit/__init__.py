@@ -1,4 +1,4 @@
-"""Find out in a few steps whether a job resumes exactly. See docs/reference/check.md."""
+"""Find out in a few steps whether a job resumes exactly."""
 
 from onward.audit.report import Difference, Report
 from onward.audit.runs import JobError, check

@@ -25,6 +25,7 @@ _SAVE_DATA = (
 
 
 def of_repeat(step: int, kind: str, straight: Trace, repeated: Trace) -> str:
+    """Why two straight runs first differ at `step`, in a value of this `kind`."""
     unseeded = [
         name
         for name in _generators(straight, _DATA.get(kind, ""))
@@ -62,6 +63,7 @@ def of_repeat(step: int, kind: str, straight: Trace, repeated: Trace) -> str:
 
 
 def of_restart(step: int, kind: str, lost: Lost, schedulers: list[str], straight: Trace) -> str:
+    """Why a job that repeats is changed by a restart. `schedulers` are those that it set back."""
     if step == straight.restart:
         return (
             "it doesn't come back as it was saved. Look at its load_state_dict, and at what "

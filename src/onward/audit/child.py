@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from onward.audit import streams
-from onward.audit.probe import Enough, Probe
+from onward.audit.probe import EndOfCheck, Probe
 from onward.audit.trace import Plan, Trace, is_script
 from onward.conf import as_training_conf
 from onward.distributed.mesh import explaining_absent_ranks
@@ -65,7 +65,8 @@ def _collect_warnings(trace: Trace) -> None:
 
 
 def _divert_trainers(plan: Plan, trace: Trace) -> None:
-    """Give every Trainer the scratch folder, no loggers and a probe. The first fit is the last."""
+    """Give every Trainer the scratch folder, no loggers and a probe. The process ends with the
+    first fit."""
     init, fit = Trainer.__init__, Trainer.fit
     training = False
 
@@ -76,7 +77,7 @@ def _divert_trainers(plan: Plan, trace: Trace) -> None:
             return init(**given)
         callbacks, loss_fn = given.get("callbacks", ()), given["loss_fn"]
         if not isinstance(callbacks, Iterable) or isinstance(callbacks, Mapping):
-            return init(*args, **kwargs)  # It says what is wrong.
+            return init(*args, **kwargs)  # The Trainer refuses them with its own message.
         given["callbacks"] = list(callbacks)
         probe = Probe(plan, trace, given)
         conf = as_training_conf(given["conf"])  # No copy: a callback may change the script's.
@@ -102,16 +103,18 @@ def _divert_trainers(plan: Plan, trace: Trace) -> None:
             job = trainer._plan()
             trace.has_stream = job.data.is_stream
             if plan.stream_file is not None:
-                again = Path(plan.stream_file).exists()
-                (streams.resume_once if again else streams.resume_at_many_places)(job, plan, trace)
-                raise Enough
+                if Path(plan.stream_file).exists():
+                    streams.resume_once(job, plan, trace)
+                else:
+                    streams.resume_at_many_places(job, plan, trace)
+                raise EndOfCheck
             fit(trainer)
-        except Enough:
+        except EndOfCheck:
             for line in RunFolder(Path(plan.run_dir)).lines():
                 step = line.pop("step")
                 trace.add(step, "logged value", {key: repr(value) for key, value in line.items()})
             trace.write(Path(plan.trace_file))
-            _leave(0)
+            _exit_at_once(0)
         except BaseException as error:
             _fail(plan, error)
         raise AssertionError("The probe ends every fit.")
@@ -125,10 +128,10 @@ def _fail(plan: Plan, error: BaseException) -> NoReturn:
         message = " ".join([str(error), *getattr(error, "__notes__", ())])
         Trace(error=message).write(Path(plan.trace_file))
     traceback.print_exception(error)
-    _leave(1)
+    _exit_at_once(1)
 
 
-def _leave(code: int) -> NoReturn:
+def _exit_at_once(code: int) -> NoReturn:
     # Not by an exception: the script's `finally` might save this model over a real one.
     sys.stdout.flush()
     sys.stderr.flush()

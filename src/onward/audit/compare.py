@@ -17,6 +17,8 @@ _MEASURED = re.compile(
 
 
 class Comparison:
+    """It begins with the two straight runs. While they agree, the restarted ones are added."""
+
     def __init__(self, straight: Trace, repeated: Trace) -> None:
         self._straight, self._repeated = straight, repeated
         self._notes = [*straight.notes, *repeated.notes]

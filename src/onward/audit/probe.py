@@ -27,7 +27,7 @@ _MAX_CALLS = 256  # of a step, and of a validation; later ones still show in wha
 _OPAQUE = (Run, Trainer, TrainState, TrainingConf, torch.optim.Optimizer, LRScheduler)
 
 
-class Enough(BaseException):
+class EndOfCheck(BaseException):
     """Leaves `fit()` as a kill would, past any `except Exception`, and before `on_fit_end`."""
 
 
@@ -82,7 +82,7 @@ class Probe(Callback):
         epoch = run.steps_per_epoch
         waiting = [
             type(callback).__name__
-            for callback in self._own_callbacks()
+            for callback in self._users_callbacks()
             if getattr(type(callback), "on_epoch_end", None) not in (None, Callback.on_epoch_end)
         ]
         if waiting and epoch is not None and epoch > self._trace.restart:
@@ -103,8 +103,8 @@ class Probe(Callback):
                 run.conf.save_network_freq = _NEVER
 
     def on_step_end(self, run: Run) -> None:
-        for name, weight in self._trained(run).values():
-            self._trace.add(run.step, "gradient", of_values(f"of {name}", weight.grad))
+        for name, parameter in self._trained(run).values():
+            self._trace.add(run.step, "gradient", of_values(f"of {name}", parameter.grad))
 
     def on_validation_start(self, run: Run) -> None:
         self._validating, self._calls = True, 0
@@ -119,7 +119,7 @@ class Probe(Callback):
     def _finish(self, run: Run) -> None:
         positions, self._trace.idle_schedulers = self._schedulers.look()
         self._trace.last, self._trace.held_at_end = run.step, self._held(run) | positions
-        raise Enough
+        raise EndOfCheck
 
     def _trained(self, run: Run) -> dict[int, tuple[str, torch.Tensor]]:
         """The optimizers' tensors and their names, by id."""
@@ -146,16 +146,17 @@ class Probe(Callback):
                 which = f"the group of {min(members)}" if several else f"group {index}"
                 for name in sorted(group.keys() - {"params", "param_names"}):
                     add("optimizer setting", f"{prefix}{name} of {which}", group[name])
-            for weight, entries in getattr(optimizer, "state", {}).items():
-                if id(weight) in trained:
-                    add("optimizer state", f"of {prefix}{trained[id(weight)][0]}", entries)
+            for parameter, entries in getattr(optimizer, "state", {}).items():
+                if id(parameter) in trained:
+                    add("optimizer state", f"of {prefix}{trained[id(parameter)][0]}", entries)
         for name, extra in state.extras.items():
             add("saved state", f"extras[{name!r}]", extra.state_dict())
         if state.average is not None:
             add("saved state", "average", state.average.thin_state_dict())
 
-    def _own_callbacks(self) -> list[Any]:
-        """Onward's save what matters, and the rest, such as timings, would be a false trail."""
+    def _users_callbacks(self) -> list[Any]:
+        """The user's and the recipes'. The library's callbacks save all that matters, and what else
+        they hold, such as timings, would be taken for lost state."""
         return [
             callback
             for callback in self._given["callbacks"]
@@ -164,7 +165,7 @@ class Probe(Callback):
         ]
 
     def _held(self, run: Run) -> Fingerprints:
-        own = [*map(id, self._own_callbacks())]
+        own = [*map(id, self._users_callbacks())]
         seen = {id(item): item for item in (self, *self._given["callbacks"]) if id(item) not in own}
         found = of_object("the model", run.state.model, _OPAQUE, seen)
         for name, root in self._roots():
@@ -180,8 +181,8 @@ class Probe(Callback):
             parts = vars(data) if isinstance(data, Data) else {"dataset": data}
             for part in ("dataset", "collate_fn", "order"):
                 yield f"{prefix} {part}" + (f" {name!r}" if name else ""), parts.get(part)
-        names = [type(callback).__name__ for callback in self._own_callbacks()]
-        for index, (name, callback) in enumerate(zip(names, self._own_callbacks(), strict=True)):
+        names = [type(callback).__name__ for callback in self._users_callbacks()]
+        for index, (name, callback) in enumerate(zip(names, self._users_callbacks(), strict=True)):
             twins = names[:index].count(name)
             yield f"the callback {name}" + (f"#{twins + 1}" if twins else ""), callback
         for name, loss_fn in by_name(self._given["loss_fn"]).items():

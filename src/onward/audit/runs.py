@@ -31,7 +31,11 @@ def check(
     steps: int = 12,
     progress: Callable[[str], object] | None = None,
 ) -> Report:
-    """Run a job's first steps straight, again, and with a restart, all in a scratch folder.
+    """Test whether a job repeats and resumes exactly, as `onward check` does.
+
+    It runs the job's first steps straight, again, and with a restart, each in a fresh process and
+    a scratch folder. The `Report` says whether they gave the same bits. A job that fails raises
+    `JobError`.
 
     Args:
         target: a bundled recipe's name, a YAML job, or a Python script that calls `Trainer.fit`.

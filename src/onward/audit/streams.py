@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from onward.audit.fingerprints import of_values
 from onward.audit.trace import Plan, Trace
 from onward.data.feed import open_feed
-from onward.fit.plan import Plan as Job
+from onward.fit.plan import Plan as FitPlan
 from onward.torchutil.tree import digest
 
 _MAX_STEPS, _COMPARED_STEPS = 1000, 16
@@ -32,7 +32,7 @@ class _Step(NamedTuple):
     position: Any
 
 
-def resume_at_many_places(job: Job, plan: Plan, trace: Trace) -> None:
+def resume_at_many_places(job: FitPlan, plan: Plan, trace: Trace) -> None:
     """Leave in the trace the first place that seems to fail, and in `plan.stream_file` what
     `resume_once` needs. Forks share the offsets of open files, so only that can be sure."""
     file = Path(str(plan.stream_file))
@@ -53,12 +53,12 @@ def resume_at_many_places(job: Job, plan: Plan, trace: Trace) -> None:
             return
 
 
-def resume_once(job: Job, plan: Plan, trace: Trace) -> None:
+def resume_once(job: FitPlan, plan: Plan, trace: Trace) -> None:
     stretch = pickle.loads(Path(str(plan.stream_file)).read_bytes())
     trace.restart, trace.stream_difference = stretch[0].number, _difference(job, stretch)
 
 
-def _read(job: Job, first: int, position: Any = None) -> Iterator[_Step]:
+def _read(job: FitPlan, first: int, position: Any = None) -> Iterator[_Step]:
     feed = open_feed(job.data, job.batching())
     if position is None:
         feed.first_position(first)
@@ -69,7 +69,7 @@ def _read(job: Job, first: int, position: Any = None) -> Iterator[_Step]:
         yield _Step(number, f"#{examples[:12]}", data.ends_epoch, data.position)
 
 
-def _read_ahead(job: Job) -> list[_Step]:
+def _read_ahead(job: FitPlan) -> list[_Step]:
     steps, deadline = [], time.monotonic() + _SECONDS
     try:
         for step in _read(job, job.state.step):
@@ -89,7 +89,7 @@ def _places(steps: list[_Step]) -> list[int]:
     return sorted(place for place in near_ends | spread if 0 <= place < len(steps) - 1)
 
 
-def _difference(job: Job, stretch: list[_Step]) -> tuple[int, str, str] | None:
+def _difference(job: FitPlan, stretch: list[_Step]) -> tuple[int, str, str] | None:
     """The step, and what it should have had and had, after a resume behind `stretch[0]`."""
     resumed = _read(job, stretch[0].number, stretch[0].position)
     for step in stretch[1:]:

@@ -12,20 +12,27 @@ if TYPE_CHECKING:
 
 
 class Logger:
-    """Receives each line of `metrics.jsonl`, and the logged media, on rank 0."""
+    """The base class of a copy of the log. Pass instances as `Trainer(loggers=[...])`.
+
+    A logger receives each line of `metrics.jsonl`, and the logged media, on rank 0. Override the
+    methods that you need. An error in one gives a warning, and training goes on.
+    """
 
     def start(self, run: "Run") -> None:
-        """The run goes on from `run.step`. By now `metrics.jsonl` holds the earlier steps only;
-        whatever was logged for `run.step` or later comes again."""
+        """Called first, as the run starts or resumes from `run.step`.
+
+        By now `metrics.jsonl` holds the earlier steps only. Whatever was logged for `run.step` or
+        later comes again.
+        """
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
-        """All the values of one step."""
+        """Called with all the values of one step, by key."""
 
     def log_media(self, step: int, media: Sequence[Media]) -> None:
-        """All the images, texts and histograms of one step, before its values if it has any."""
+        """Called with all the images, texts and histograms of one step, before `log`."""
 
     def close(self) -> None:
-        """The fit has ended, in any way but a kill; or `start` has failed."""
+        """Called when the fit ends in any way but a kill, and after a `start` that failed."""
 
 
 def check_loggers(loggers: Iterable[Any]) -> list[Any]:
@@ -33,12 +40,14 @@ def check_loggers(loggers: Iterable[Any]) -> list[Any]:
         raise InputError("loggers must be a list of loggers.")
     loggers = list(loggers)
     for logger in loggers:
-        if isinstance(logger, type) or not isinstance(logger, Logger):
+        if not isinstance(logger, Logger):
             raise InputError(f"{logger!r} is no logger: pass an instance of onward.loggers.Logger.")
     return loggers
 
 
 class Loggers:
+    """Calls each logger, and warns once of one that fails. One that can't start is dropped."""
+
     def __init__(self, loggers: Iterable[Logger]) -> None:
         self._loggers = list(loggers)
         self._failed: set[int] = set()

@@ -20,7 +20,7 @@ _FORMULA = re.compile(r"^(?=[\t\r])|(?:^|(?<=[;\t\r\n]))(?=[\s\"]*[=+\-@＝＋�
 
 
 class CSVLogger(Logger):
-    """Writes a row for each logged step and a column for each key.
+    """Copies the log to a CSV file, with a row for each logged step and a column for each key.
 
     Args:
         path: the file, by default RUN/metrics.csv. One that doesn't agree with the log is set

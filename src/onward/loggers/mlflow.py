@@ -26,13 +26,16 @@ _BATCH = 1000
 _MAX_NAME, _MAX_VALUE = 230, 6000
 _STATUS = {"finished": "FINISHED", "stopped early": "FINISHED", "failed": "FAILED"}
 # MLflow's own defaults would stall the training for minutes when its server is down.
-_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
-# The pause after a request, as a multiple of the time that it took.
-_REST = 20
+_TIMEOUTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "20"}
+# The time from one request to the next, as a multiple of the time that the first took.
+_SPACING = 20
 
 
 class MLflowLogger(Logger):
-    """Logs each key as a metric, the config as parameters, and media as artifacts.
+    """Copies the log to a run in MLflow: values as metrics, the config as parameters, and media as
+    artifacts.
+
+    It needs the `mlflow` extra. A resume goes on with the same run there.
 
     Args:
         tracking_uri: by default MLflow's own: MLFLOW_TRACKING_URI, or else ./mlflow.db.
@@ -68,7 +71,7 @@ class MLflowLogger(Logger):
         self._pending: list[Any] = []
         self._next_request, self._warned = 0.0, False
         self._outbox = _Outbox()
-        with _impatient():
+        with _short_timeouts():
             self._client = MlflowClient(self._uri)
             found = self._find_or_create()
             self._run_id = found.info.run_id
@@ -88,27 +91,27 @@ class MLflowLogger(Logger):
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._queue(step, values)
-        self._send_if_rested()
+        self._send_if_due()
 
     def log_media(self, step: int, media: Sequence[Media]) -> None:
         self._outbox.add(step, media)
-        self._send_if_rested()
+        self._send_if_due()
 
-    def _send_if_rested(self) -> None:
+    def _send_if_due(self) -> None:
         # Not on a thread: the client's retries draw from `random`, which a step may be using.
         if (started := time.monotonic()) >= self._next_request:
             try:
                 self._send()
                 self._send_media()
             finally:
-                self._next_request = started + _REST * (time.monotonic() - started)
+                self._next_request = started + _SPACING * (time.monotonic() - started)
 
     def close(self) -> None:
         if (run_id := self._run_id) is None:
             return
         try:
             self._send()
-            with _impatient():
+            with _short_timeouts():
                 self._client.set_terminated(run_id, _STATUS.get(self._source.outcome(), "KILLED"))
             self._send_media()
         finally:
@@ -176,7 +179,7 @@ class MLflowLogger(Logger):
     def _send(self) -> None:
         """What fails to go stays queued, so an outage leaves no gap."""
         assert self._run_id is not None
-        with _impatient():
+        with _short_timeouts():
             while self._pending:
                 self._client.log_batch(self._run_id, self._pending[:_BATCH], synchronous=True)
                 del self._pending[:_BATCH]
@@ -185,7 +188,7 @@ class MLflowLogger(Logger):
         """A file that goes again replaces itself, so the tag only has to prevent gaps."""
         assert self._run_id is not None
         if (folder := self._outbox.folder) is not None:
-            with _impatient():
+            with _short_timeouts():
                 self._client.log_artifacts(self._run_id, str(folder))
                 self._client.set_tag(self._run_id, _MEDIA_TAG, self._outbox.step, synchronous=True)
             self._outbox.clear()
@@ -225,9 +228,9 @@ def _name(key: str) -> str:
 
 
 @contextmanager
-def _impatient() -> Iterator[None]:
+def _short_timeouts() -> Iterator[None]:
     """The client takes these from the environment only. The user's own values win."""
-    added = {name: value for name, value in _PATIENCE.items() if name not in os.environ}
+    added = {name: value for name, value in _TIMEOUTS.items() if name not in os.environ}
     os.environ.update(added)
     try:
         yield

@@ -36,7 +36,7 @@ class Source:
         self.name = None if run.run_dir is None else run.run_dir.name
         paths = [] if self._folder is None else self._folder.attempt_paths()
         self._starts, last = len(paths), read_attempt(paths[-1]) if paths else None
-        # One that finds the run over has no attempt.
+        # A start that finds the run finished adds no attempt.
         self._this_start = last if last is not None and last.outcome == "running" else None
 
     def place(self, given: Path | None, default: str) -> Path:

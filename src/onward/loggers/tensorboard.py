@@ -26,7 +26,9 @@ _SCALARS, _MEDIA = "scalars", "media"
 
 
 class TensorBoardLogger(Logger):
-    """Writes each key as a scalar, and images, texts and histograms as what they are.
+    """Copies the log to TensorBoard's event files: scalars, images, texts and histograms.
+
+    It needs the `tensorboard` extra. A resume removes the steps that it will do again.
 
     Args:
         path: the folder of the event files, by default RUN/tensorboard.

@@ -1,6 +1,7 @@
 """The log as a run in Weights & Biases."""
 
 import html
+import inspect
 import io
 import json
 import os
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 
 
 class WandbLogger(Logger):
-    """Logs each key, image, text and histogram to the run's history, and the config.
+    """Copies the values, the media and the config to a run in Weights & Biases.
+
+    It needs the `wandb` extra. A resume goes on with the same run there.
 
     Args:
         project: by default WANDB_PROJECT, or else "onward".
@@ -33,14 +36,12 @@ class WandbLogger(Logger):
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         with needs_extra("wandb"):
             import wandb
-        from inspect import signature
 
-        known = signature(wandb.init).parameters
+        known = inspect.signature(wandb.init).parameters
         for key in options.keys() - known.keys():
             raise InputError(f"WandbLogger has no option {key!r}. {suggest(key, known)}")
-        self._options = {
-            "project": project or os.environ.get("WANDB_PROJECT") or "onward"
-        } | options
+        project = project or os.environ.get("WANDB_PROJECT") or "onward"
+        self._options = {"project": project, **options}
         self._run: Any = None
         self._offline: _OfflineFiles | None = None
 
@@ -76,7 +77,7 @@ class WandbLogger(Logger):
 
     def log_media(self, step: int, media: Sequence[Media]) -> None:
         if step > self._held:
-            shown = {self._source.label(item): _shown(item) for item in media}
+            shown = {self._source.label(item): _for_wandb(item) for item in media}
             # A step has one row. Its values close that, or else the next step or the end does.
             row = {label: value for label, value in shown.items() if value is not None}
             self._run.log(row, step=step, commit=False)
@@ -91,7 +92,7 @@ class WandbLogger(Logger):
                 offline.note_closed(self._held)
 
 
-def _shown(media: Media) -> Any:
+def _for_wandb(media: Media) -> Any:
     """None for a histogram without bins, which W&B has no form for."""
     import wandb
     from PIL import Image
