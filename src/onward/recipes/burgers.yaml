@@ -16,7 +16,7 @@ model:
 
 optimizer:
   adam_steps: 0
-  lr: 5e-3  # for those
+  lr: 5e-3  # of those Adam steps
   # With either of these, L-BFGS takes the place of Gauss–Newton.
   iterations: null
   history: null

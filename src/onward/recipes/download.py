@@ -12,8 +12,6 @@ with needs_extra("recipes"):
     import requests
     import tqdm  # noqa: F401  (pooch draws its progress bar with it)
 
-__all__ = ["cache_folder", "fetch"]
-
 
 def fetch(url: str, sha256: str, filename: str, *, option: str = "data.path") -> Path:
     """The cached file, downloaded first if it is missing or damaged.

@@ -13,8 +13,7 @@ from filelock import FileLock
 
 from onward.data import write_tokens
 from onward.errors import InputError, some
-from onward.files import replace_folder, writing
-from onward.recipes.download import cache_folder
+from onward.files import cache_folder, replace_folder, writing
 from onward.recipes.pretrain.vocabulary import Vocabulary
 
 

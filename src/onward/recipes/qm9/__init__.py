@@ -15,8 +15,6 @@ from onward.recipes.qm9.model import EquivariantAttention
 from onward.recipes.qm9.molecules import Molecule
 from onward.recipes.qm9.muon import Muon
 
-__all__ = ["build"]
-
 
 def collate(molecules: list[Molecule]) -> tuple[Tensor, Tensor, Tensor]:
     return (

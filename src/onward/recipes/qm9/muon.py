@@ -25,19 +25,19 @@ class Muon(torch.optim.Optimizer):
     """Updates have about the size of AdamW's, so its rates carry over. A vector is a column."""
 
     def __init__(
-        self, weights: Iterable[nn.Parameter], lr: float, momentum: float, weight_decay: float
+        self, parameters: Iterable[nn.Parameter], lr: float, momentum: float, weight_decay: float
     ) -> None:
-        super().__init__(weights, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
+        super().__init__(parameters, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weight in (weight for weight in group["params"] if weight.grad is not None):
-                if not (state := self.state[weight]):
-                    state["mean"] = torch.zeros_like(weight)
-                state["mean"].lerp_(weight.grad, 1 - group["momentum"])
-                ahead = weight.grad.lerp(state["mean"], group["momentum"])
+            for parameter in (p for p in group["params"] if p.grad is not None):
+                if not (state := self.state[parameter]):
+                    state["mean"] = torch.zeros_like(parameter)
+                state["mean"].lerp_(parameter.grad, 1 - group["momentum"])
+                ahead = parameter.grad.lerp(state["mean"], group["momentum"])
                 update = orthogonalise(ahead if ahead.dim() == 2 else ahead[:, None])
-                weight.mul_(1 - group["lr"] * group["weight_decay"])
-                size = 0.2 * max(weight.shape) ** 0.5
-                weight.sub_(update.reshape(weight.shape), alpha=group["lr"] * size)
+                parameter.mul_(1 - group["lr"] * group["weight_decay"])
+                size = 0.2 * max(parameter.shape) ** 0.5
+                parameter.sub_(update.reshape(parameter.shape), alpha=group["lr"] * size)
