@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test test-gpu test-slurm lint bench bench-gpu
+.PHONY: demo test test-gpu test-slurm lint docs bench bench-gpu
 
 demo: .venv/.recipes
 	$(BIN)/onward train digits run_dir=runs/digits
@@ -23,6 +23,11 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+# Every page is read afresh, since an edit to one can break a link in another.
+docs: .venv/.docs
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs build/docs
+	@echo "The manual is at build/docs/index.html."
+
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks
 
@@ -42,6 +47,10 @@ bench-gpu: .venv/.peers
 .venv/.dev: .venv/.pip pyproject.toml constraints.txt
 	$(PIP) --editable ".[recipes,storage,tensorboard,mlflow,wandb]" --group dev
 	touch $@ .venv/.recipes
+
+.venv/.docs: .venv/.recipes
+	$(PIP) --group docs
+	touch $@
 
 .venv/.peers: .venv/.recipes
 	$(PIP) --group peers

@@ -1,11 +1,13 @@
-"""The manual's examples run, and its links lead somewhere."""
+"""The manual's examples run, and its generated pages are current. `make docs` checks the links."""
 
 import re
+import runpy
 
 import pytest
 import support
 
-PAGES = [support.ROOT / "README.md", *sorted((support.ROOT / "docs").rglob("*.md"))]
+DOCS = support.ROOT / "docs"
+PAGES = [support.ROOT / "README.md", *sorted(DOCS.rglob("*.md"))]
 
 
 def examples(page):
@@ -25,15 +27,14 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
         assert support.read_log(tmp_path / "runs" / "first")[-1]["validation/accuracy"] > 0.9
 
 
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+def test_the_page_of_commands_is_current():
+    writer = runpy.run_path(DOCS / "write_commands.py")
+    written = writer["PAGE"].read_text(encoding="utf-8")
+    assert written == writer["page"](), "Run .venv/bin/python docs/write_commands.py."
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_links_lead_somewhere(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+def test_the_api_page_has_every_public_module():
+    stable = (DOCS / "reference/architecture.md").read_text().partition("## What stays stable")[2]
+    public = re.findall(r"`(onward(?:\.\w+)?)`", stable.partition("__all__")[0])
+    documented = re.findall(r"automodule:: (\S+)", (DOCS / "reference/api.md").read_text())
+    assert "onward" in public and set(documented) == set(public)

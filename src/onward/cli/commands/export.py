@@ -15,11 +15,11 @@ def export(
     file: Annotated[str, typer.Argument(help="The safetensors file to write.")],
     weights: Annotated[Weights, typer.Option(help="Which weights to take.")] = Weights.newest,
     trainable: Annotated[
-        bool, typer.Option("--trainable", help="Only what the run has trained or changed.")
+        bool, typer.Option("--trainable", help="Write only what the run has trained or changed.")
     ] = False,
     extra: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="One of the extras, such as a teacher, not the model."),
+        typer.Option(metavar="NAME", help="Write this extra, such as a teacher, not the model."),
     ] = None,
 ) -> None:
     """Write a run's weights and training record as one safetensors file.

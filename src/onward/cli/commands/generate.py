@@ -16,10 +16,14 @@ def generate(
         list[str] | None, Option("--prompt", "-p", help="Text to go on from. May be repeated.")
     ] = None,
     prompts: Annotated[Path | None, Option(help="A text file with one prompt a line.")] = None,
-    samples: Annotated[int, Option("--samples", "-n", min=1, help="For each prompt.")] = 1,
+    samples: Annotated[int, Option("--samples", "-n", min=1, help="Samples for each prompt.")] = 1,
     max_tokens: Annotated[int, Option(min=1, help="The most tokens to add to a prompt.")] = 200,
-    temperature: Annotated[float, Option(min=0, help="0 takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int | None, Option(min=1, help="Draw from the K likeliest tokens.")] = None,
+    temperature: Annotated[
+        float, Option(min=0, help="How random the text is. 0 takes the likeliest token.")
+    ] = 0.8,
+    top_k: Annotated[
+        int | None, Option(min=1, help="Draw from this many of the likeliest tokens.")
+    ] = None,
     top_p: Annotated[
         float, Option(min=0, max=1, help="Draw from the likeliest tokens, up to this probability.")
     ] = 1.0,

@@ -21,13 +21,13 @@ def status(
     ] = None,
     reverse: Annotated[bool, typer.Option("--reverse", help="Put the highest first.")] = False,
     watch: Annotated[
-        bool, typer.Option("--watch", help="Keep it up to date until Ctrl-C.")
+        bool, typer.Option("--watch", help="Keep updating the output until Ctrl-C.")
     ] = False,
-    interval: Annotated[float, typer.Option(help="The seconds between two looks of --watch.")] = 2,
+    interval: Annotated[float, typer.Option(help="The seconds between updates of --watch.")] = 2,
 ) -> None:
     """Show where a run stands and where its time went, or many runs as a table.
 
-    It is safe while they train.
+    It is safe to use while they train.
 
     \b
     Examples:

@@ -15,7 +15,7 @@ def train(
         int, typer.Option(min=1, help="Start this many ranks on this machine, through torchrun.")
     ] = 1,
     restarts: Annotated[
-        int, typer.Option(min=0, help="Start the job again after a crash or a hang, this often.")
+        int, typer.Option(min=0, help="How many times to restart after a crash or a hang.")
     ] = 0,
 ) -> None:
     """Train a recipe or your own YAML job. The same command resumes it.

@@ -1,0 +1,65 @@
+"""How Sphinx builds the manual as a site. The pages stay plain Markdown, to read in a checkout."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from sphinx.application import Sphinx
+
+import onward
+
+project = "Onward"
+release = onward.__version__
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+
+myst_heading_anchors = 4  # The same anchors as a forge gives the headings.
+smartquotes = False  # It would turn the -- of a flag into a dash.
+highlight_language = "none"
+
+default_role = "code"  # Docstrings quote code in single backticks, as Markdown does.
+autodoc_default_options = {"members": True}
+napoleon_use_ivar = True
+autodoc_member_order = "bysource"
+autodoc_preserve_defaults = True
+python_use_unqualified_type_names = True
+maximum_signature_line_length = 88
+add_module_names = False
+toc_object_entries_show_parents = "hide"
+
+html_theme = "furo"
+html_title = f"Onward {release}"
+html_show_copyright = False
+html_copy_source = False
+
+_LOCAL_LINK = re.compile(r"\[([^\[\]]*)\]\((?!\w+:|#)([^)\s]+)\)")
+
+
+def _rebase_links(app: Sphinx, included: Path, page: str, text: list[str]) -> None:
+    """The README's links start at the repository's root, and the front page lies in docs/."""
+
+    def rebased(link: re.Match[str]) -> str:
+        label, target = link.groups()
+        inside = target.startswith("docs/")
+        return f"[{label}]({target.removeprefix('docs/') if inside else '../' + target})"
+
+    text[0] = _LOCAL_LINK.sub(rebased, text[0])
+    _unlink_folders(app, page, text)
+
+
+def _unlink_folders(app: Sphinx, page: str, text: list[str]) -> None:
+    """The site offers a linked file for download, but it has nothing to show for a folder."""
+    here = (app.srcdir / page).parent
+    text[0] = _LOCAL_LINK.sub(lambda link: link[1 if (here / link[2]).is_dir() else 0], text[0])
+
+
+def _escape_bars(
+    app: Sphinx, kind: str, name: str, obj: Any, options: Any, lines: list[str]
+) -> None:
+    """In a docstring, |x| is an absolute value, where Sphinx would look for a substitution."""
+    lines[:] = [re.sub(r"(`.*?`)|\|", lambda found: found[1] or r"\|", line) for line in lines]
+
+
+def setup(app: Sphinx) -> None:
+    app.connect("include-read", _rebase_links)
+    app.connect("source-read", _unlink_folders)
+    app.connect("autodoc-process-docstring", _escape_bars)
