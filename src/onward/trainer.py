@@ -21,7 +21,7 @@ from onward.distributed.mesh import data_world, dividing_data_over
 from onward.distributed.rendezvous import part_from_other_runs
 from onward.distributed.setup import place, take_job_start
 from onward.errors import InputError
-from onward.fit.agenda import NEVER, Agenda, Task
+from onward.fit.agenda import Agenda, Task
 from onward.fit.announcements import outcome_of
 from onward.fit.data_wait import DataHung
 from onward.fit.evaluation import Cancelled, Evaluator
@@ -208,7 +208,7 @@ def _train(fit: Fit) -> str:
 
 
 def _go_on(fit: Fit) -> None:
-    progress, agenda = fit.progress, Agenda(_tasks(fit), fit.run.state, fit.progress)
+    progress, agenda = fit.progress, Agenda(_tasks(fit), fit.plan, fit.progress)
     unfinished = progress.tasks_done is not None  # It had to leave during this step's validation.
     if not unfinished:
         _flush_logs(fit)
@@ -314,16 +314,16 @@ def _tasks(fit: Fit) -> list[Task]:
             fit.checkpointer.request()
 
     tasks = [
-        Task("summary", lambda: conf.summary_freq, summarise),
-        Task("console", lambda: conf.print_stats_freq, show),
+        Task("summary", "conf.summary_freq", summarise),
+        Task("console", "conf.print_stats_freq", show),
     ]
     if fit.plan.validation is not None:
-        tasks.append(Task("validation", lambda: conf.rec_validation_freq, partial(_validate, fit)))
+        tasks.append(Task("validation", "conf.rec_validation_freq", partial(_validate, fit)))
     if stop.metric is not None:
-        tasks.append(Task("stop_criterion", lambda: stop.freq, partial(_check_criterion, fit)))
+        tasks.append(Task("stop_criterion", "stop.freq", partial(_check_criterion, fit)))
     if fit.plan.run_dir is not None:
-        tasks.append(Task("save", lambda: conf.save_network_freq, fit.checkpointer.request))
-        tasks.append(Task("milestone", lambda: conf.keep_every or NEVER, keep))
+        tasks.append(Task("save", "conf.save_network_freq", fit.checkpointer.request))
+        tasks.append(Task("milestone", "conf.keep_every", keep))
     return tasks
 
 
