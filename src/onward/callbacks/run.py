@@ -107,8 +107,8 @@ class Run:
 
         A key that several ranks log becomes the mean of their values.
         """
-        given = {values: value} if isinstance(values, str) else {**(values or {}), **named}
-        for key, number in given.items():
+        given = {values: value} if isinstance(values, str) else values or {}
+        for key, number in {**given, **named}.items():
             if not isinstance(key, str) or key == "step":
                 raise InputError(f'A logged key is any string but "step", not {key!r}.')
             if is_sharded(number) and any(kind.is_partial() for kind in number.placements):
