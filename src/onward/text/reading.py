@@ -18,8 +18,16 @@ def decode_text(data: bytes, name: object, *, errors: str = "strict") -> str:
     try:
         text = data.decode(encoding, errors)
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+        # The error counts from its own copy of the data, which lacks UTF-8's mark.
+        before = _with_newlines(error.object[: error.start].decode(encoding, "replace"))
+        line, expected = before.count("\n") + 1, encoding.removesuffix("-sig").upper()
+        raise InputError(
+            f"{name}, line {line}: this is not {expected}. Save it as UTF-8."
+        ) from None
+    return _with_newlines(text)
+
+
+def _with_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
