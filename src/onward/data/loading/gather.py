@@ -22,6 +22,7 @@ class Gatherer:
 
     @classmethod
     def of(cls, data: Data) -> Self | None:
+        """None if the examples have to be loaded one by one."""
         dataset: Any = data.dataset
         layers: list[Any] = []
         while type(dataset) is Subset:
@@ -35,9 +36,11 @@ class Gatherer:
             return None
         subset = None
         for layer in layers:
-            inner = torch.as_tensor(layer.indices, dtype=torch.int64, device="cpu") % len(
-                layer.dataset
-            )
+            size = len(layer.dataset)
+            inner = torch.as_tensor(layer.indices, dtype=torch.int64, device="cpu")
+            if ((inner < -size) | (inner >= size)).any():
+                return None  # Loading that example then raises the dataset's own IndexError.
+            inner = inner % size  # index_select takes no negative index.
             subset = inner if subset is None else inner[subset]
         return cls(dataset, subset)
 
