@@ -16,6 +16,8 @@ from onward.errors import NonFiniteError, some
 from onward.torchutil.placements import Cut, sharding_of
 
 MODEL = "model"
+EXTRAS = "extras/"
+"""The section of each of the TrainState's extras is named by this and the extra's name."""
 FROZEN = "frozen"
 """The section that lists, for each module's section, the parameters that don't train."""
 INITIAL = "initial"

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from onward.checkpoint.contents import MODEL, Contents, Place
+from onward.checkpoint.contents import EXTRAS, MODEL, Contents, Place
 from onward.checkpoint.fingerprints import fingerprint, for_reading, view_of
 from onward.checkpoint.frozen_files import name_for
 from onward.checkpoint.reader import Checkpoint
@@ -143,7 +143,7 @@ class FrozenWriter:
 
 def _has_shards_of(resumed: Checkpoint, modules: Contents, ranks: int) -> bool:
     """Whether the frozen parameters lie on the ranks as they did then."""
-    sections = {MODEL, *(name for name in resumed.sections() if name.startswith("extras/"))}
+    sections = {MODEL, *(name for name in resumed.sections() if name.startswith(EXTRAS))}
     before = {name: cuts for section in sections for name, cuts in resumed.cuts(section).items()}
     return resumed.manifest.ranks == ranks and before == modules.cuts
 

@@ -6,10 +6,17 @@ from collections.abc import Callable, Container
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from onward.checkpoint import frozen_files
-from onward.checkpoint.manifest import CHUNK_BYTES, MANIFEST, Manifest, read_manifest, verify
+from onward.checkpoint.manifest import (
+    CHUNK_BYTES,
+    MANIFEST,
+    Manifest,
+    read_manifest,
+    state_file,
+    verify,
+)
 from onward.checkpoint.naming import STEP_NAME, step_name
 from onward.errors import CheckpointError, DamagedCheckpointError, InputError, warn
 from onward.files import (
@@ -27,7 +34,7 @@ from onward.files import (
 )
 
 # Recipes that users have copied out take commit, draft_of and remove from here.
-__all__ = ["Store", "commit", "draft_of", "locate", "remove"]
+__all__ = ["Store", "commit", "draft_of", "is_checkpoint", "locate", "remove"]
 
 _NAME = re.compile(rf"(?:{re.escape(REPLACED)})?{STEP_NAME.pattern}")
 
@@ -36,6 +43,11 @@ class Store:
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "checkpoints"
         self.frozen = run_dir / frozen_files.FOLDER
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        """`path` is a run folder, or the folder of its checkpoints."""
+        return cls(path.parent if path.name == "checkpoints" else path)
 
     def path(self, step: int) -> Path:
         return self.folder / step_name(step)
@@ -126,8 +138,8 @@ class Store:
             if not names:
                 break
             path = self.folder / entry
-            is_checkpoint = STEP_NAME.search(entry) or (path / MANIFEST).exists()
-            if is_checkpoint and path.is_dir() and not entry.startswith((DRAFT, TRASH)):
+            may_be_checkpoint = STEP_NAME.search(entry) or (path / MANIFEST).exists()
+            if may_be_checkpoint and path.is_dir() and not entry.startswith((DRAFT, TRASH)):
                 try:
                     names -= read_manifest(path).frozen.keys()
                 except CheckpointError:  # It may need any of them.
@@ -135,24 +147,30 @@ class Store:
         return names
 
 
+def is_checkpoint(folder: Path) -> bool:
+    """Whether it is one of Onward's checkpoints, even one that has lost its manifest."""
+    return (folder / MANIFEST).exists() or (folder / state_file(0, "json")).exists()
+
+
 def locate(
     path: Path,
     *,
     best: bool = False,
     check: Callable[[Path], Manifest] = verify,
-    look: Callable[[Callable[[], Any]], Any] = lambda at: at(),
+    look: Callable[[Callable[[], Any]], Any] = lambda question: question(),
 ) -> Path:
     """The checked checkpoint that `path` means: itself, or a run's newest or best. Reads only.
 
-    Ranks that share the `check` must agree on what is there, so `look` can give them one's view.
+    Ranks that share the `check` must agree on what is on the disk. So each question about that goes
+    through `look`, which can give all ranks the answer of one.
     """
     path = Path(look(partial(surviving, path)))
-    if look(lambda: (path / MANIFEST).exists() or (path / "state-00000.json").exists()):
+    if look(partial(is_checkpoint, path)):
         if best:
             raise InputError(f"{path} is one checkpoint. To choose the best, give the run folder.")
         check(path)
         return path
-    store = Store(path.parent if path.name == "checkpoints" else path)
+    store = Store.at(path)
     if (found := store.newest_sound(check, look(store.checkpoints))) is None:
         problem = "holds no checkpoint" if path.exists() else "doesn't exist"
         raise CheckpointError(f"{path} {problem}. Give a run folder or one of its checkpoints.")

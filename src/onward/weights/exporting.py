@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from onward.checkpoint import frozen_files
-from onward.checkpoint.contents import MODEL
+from onward.checkpoint.contents import EXTRAS, MODEL
 from onward.checkpoint.fingerprints import fingerprint
 from onward.checkpoint.manifest import MANIFEST
 from onward.checkpoint.reader import Checkpoint
@@ -17,11 +17,10 @@ from onward.errors import CheckpointError, InputError, shown
 from onward.files import replace_file
 from onward.location import Given, Location, as_location
 from onward.storage.copies import Needs, local_copy, written_to
+from onward.weights.files import opened, record_in
 from onward.weights.partial import left_out_metadata, left_out_of, with_frozen
-from onward.weights.sources import WEIGHTS, Which, opened, read_weights, record_in
+from onward.weights.sources import ONLY_WEIGHTS, Which, check_which, read_weights
 from onward.weights.trained import untouched_keys
-
-_EXTRAS = "extras/"
 
 
 def export(
@@ -38,7 +37,7 @@ def export(
         trainable: leave out the frozen parameters and the buffers that the run hasn't changed.
         extra: the name of one of the TrainState's extras, to write instead of the model.
     """
-    with written_to(file) as target, local_copy(source, WEIGHTS) as path:
+    with written_to(file) as target, local_copy(source, ONLY_WEIGHTS) as path:
         return _export(path, target, which, trainable, extra)
 
 
@@ -55,7 +54,7 @@ def _export(
         weights = with_frozen(path, weights)
     left_out = left_out_of(path)
     if checkpoint is not None and trainable:
-        section = MODEL if extra is None else _EXTRAS + extra
+        section = MODEL if extra is None else EXTRAS + extra
         untouched = untouched_keys(checkpoint, section, weights)
         if untouched == weights.keys():
             raise CheckpointError(
@@ -76,8 +75,7 @@ def _check_target(file: Path) -> None:
 
 
 def _checkpoint_of(path: Path, which: Which) -> Checkpoint:
-    if which not in get_args(Which):
-        raise InputError(f'which must be "newest", "best" or "average", not {which!r}.')
+    check_which(which)
     if path.is_file():
         raise InputError(
             f"{path} is one set of weights, which has no extras and doesn't tell what was "
@@ -87,13 +85,13 @@ def _checkpoint_of(path: Path, which: Which) -> Checkpoint:
 
 
 def _read_extra(checkpoint: Checkpoint, name: str, which: Which) -> dict[str, Any]:
-    names = [key.removeprefix(_EXTRAS) for key in checkpoint.sections() if key.startswith(_EXTRAS)]
+    names = [key.removeprefix(EXTRAS) for key in checkpoint.sections() if key.startswith(EXTRAS)]
     if name not in names:
         known = f"Its extras are {', '.join(map(repr, names))}." if names else "It has none."
         raise InputError(f"{checkpoint.path} has no extra named {name!r}. {known}")
     if which == "average":
         raise InputError(f"Only the model is averaged. Export the newest or the best {name!r}.")
-    state = checkpoint.read(_EXTRAS + name, borrow=True)
+    state = checkpoint.read(EXTRAS + name, borrow=True)
     if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
         raise InputError(
             f"The extra {name!r} can't be exported: its state is no dict with strings for keys."
@@ -121,7 +119,7 @@ def describe(source: Given) -> Description:
 
 def _describe(path: Path) -> Description:
     if path.is_dir():
-        newest = [*Store(path).checkpoints().values()][-1:]
+        newest = [*Store.at(path).checkpoints().values()][-1:]
         if not newest and not (path / MANIFEST).exists():
             raise CheckpointError(f"{path} is neither a checkpoint nor a run folder with one.")
         checkpoint = Checkpoint(newest[0] if newest else path)
@@ -134,5 +132,5 @@ def _describe(path: Path) -> Description:
     with opened(path) as file:
         tensors = file.layout()
         buffers = {name: file.get_tensor(name) for name in tensors if is_record(name)}
-        stats = record_in(file.metadata() or {}) or record_in(buffers)
+        stats = record_in(file.metadata()) or record_in(buffers)
     return Description(stats, tensors, left_out=[*left_out_of(path)])

@@ -28,8 +28,15 @@ def without_wrappers(name: str) -> str:
     return name.replace(f"{COMPILED_PART}.", "").replace(f"{CHECKPOINTED_PART}.", "")
 
 
+def is_safetensors(path: Path) -> bool:
+    """Such a file begins with the length of its header, in 8 bytes, and then a JSON object."""
+    with path.open("rb") as file:
+        return file.read(9)[8:] == b"{"
+
+
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[WeightsFile]:
+    """A safetensors file. What goes wrong in reading it becomes a CheckpointError."""
     try:
         yield WeightsFile(path)
     except FileNotFoundError:
@@ -40,13 +47,11 @@ def opened(path: Path) -> Iterator[Any]:
 
 def read_file(path: Path) -> tuple[dict[str, Any], TrainingStats]:
     """The weights and the record of a safetensors file or a `torch.save` file."""
-    with path.open("rb") as head:
-        is_safetensors = head.read(9)[8:] == b"{"
-    if not is_safetensors:
+    if not is_safetensors(path):
         return _read_torch_save(path)
     with opened(path) as file:
         weights = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        stats = record_in(file.metadata() or {}) or record_in(weights)
+        stats = record_in(file.metadata()) or record_in(weights)
     return weights, stats or TrainingStats()
 
 

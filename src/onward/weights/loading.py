@@ -14,20 +14,20 @@ from onward.torchutil.modules import bare_state, load_bare_state
 from onward.weights.fitting import fit_weights
 from onward.weights.libraries import is_foreign, match_names, read_foreign
 from onward.weights.partial import completed
-from onward.weights.sources import WEIGHTS, Which, read_weights
+from onward.weights.sources import ONLY_WEIGHTS, Which, read_weights
 
 
 def load_weights(model: nn.Module, source: Given, which: Which = "newest") -> TrainingStats:
     """Load into `model` the weights of a run folder, a checkpoint, a safetensors file, a
     `torch.save` file, or what Lightning, transformers or peft saved. Return their training record.
     """
-    with local_copy(source, WEIGHTS) as path:
+    with local_copy(source, ONLY_WEIGHTS) as path:
         return _load(model, path, which, None)
 
 
 def load_weights_together(model: nn.Module, source: Given) -> TrainingStats:
     """The same, called by every rank. Each then checks only its share of a checkpoint's files."""
-    with local_copy(source, WEIGHTS) as path:
+    with local_copy(source, ONLY_WEIGHTS) as path:
         return _load(model, path, "newest", World.on_host())
 
 

@@ -15,7 +15,7 @@ from onward.checkpoint.reader import Checkpoint
 from onward.checkpoint.stats import is_record
 from onward.distributed import is_sharded
 from onward.errors import CheckpointError, some, warn
-from onward.weights.sources import opened
+from onward.weights.files import is_safetensors, opened
 
 _LEFT_OUT = "onward_left_out"
 
@@ -26,18 +26,16 @@ def left_out_metadata(fingerprints: Mapping[str, str]) -> dict[str, str]:
 
 def left_out_of(path: Path) -> dict[str, str]:
     """The fingerprint of each tensor that an export leaves to the base model."""
-    if not path.is_file():
+    if not (path.is_file() and is_safetensors(path)):
         return {}
-    with path.open("rb") as head:
-        if head.read(9)[8:] != b"{":  # It is no safetensors file.
-            return {}
     with opened(path) as file:
         listed = dict(json.loads(file.metadata().get(_LEFT_OUT, "{}")))
     return {str(key): str(found) for key, found in listed.items()}
 
 
 def with_frozen(path: Path, weights: dict[str, Any]) -> dict[str, Any]:
-    """`weights` were read from `path`, which has checked any checkpoint that they belong to."""
+    """`weights`, with the frozen parameters too if `path` is a checkpoint's model file that lacks
+    them. `read_weights` must have read them from `path`, since that checks the checkpoint."""
     in_checkpoint = path.name == MODEL_FILE and (path.parent / MANIFEST).exists()
     if in_checkpoint and read_manifest(path.parent).frozen:
         return dict(Checkpoint(path.parent).read(MODEL, borrow=True))

@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from onward.checkpoint.manifest import MANIFEST, state_file
-from onward.checkpoint.store import Store
+from onward.checkpoint.store import Store, is_checkpoint
 from onward.weights.libraries import huggingface, lightning
 from onward.weights.libraries.names import Match, match_names
 from onward.weights.libraries.saved import Foreign
@@ -15,9 +14,7 @@ def is_foreign(path: Path) -> bool:
     """Whether `path` is what Lightning, transformers or peft saved."""
     folder = path.parent if path.is_file() else path
     # Onward's checkpoints have a model.safetensors too, and a run folder may have an export.
-    if (folder / MANIFEST).exists() or (folder / state_file(0, "json")).exists():
-        return False
-    if Store(path.parent if path.name == "checkpoints" else path).checkpoints():
+    if is_checkpoint(folder) or Store.at(path).checkpoints():
         return False
     return huggingface.recognises(path) or lightning.recognises(path)
 
