@@ -12,7 +12,7 @@ _PLAIN_KINDS = "biufcSUmM"
 
 
 def encode(value: Any, put: Callable[[torch.Tensor], Any]) -> dict[str, Any] | None:
-    """None for anything else, and for the dtypes that hold objects or fields."""
+    """The node of a NumPy value. None for any other, and for dtypes with objects or fields."""
     if isinstance(value, np.dtype) and value.kind in _PLAIN_KINDS:
         return {"$": "numpy_dtype", "v": _name(value)}
     if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind not in _PLAIN_KINDS:

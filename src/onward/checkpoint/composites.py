@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onward.checkpoint import packed
+from onward.checkpoint import sparse_and_quantized
 from onward.errors import CheckpointError
 
 _BIT_GENERATORS: dict[str, Any] = {
@@ -95,7 +95,7 @@ _TAKE_APART: dict[type, tuple[str, Callable[[Any], tuple[Any, ...]]]] = {
     **dict.fromkeys(
         _BIT_GENERATORS.values(), ("bit_generator", lambda bits: (bits.state, bits.seed_seq))
     ),
-    torch.ScriptObject: ("quantized_cell", packed.cell_parts),
+    torch.ScriptObject: ("quantized_cell", sparse_and_quantized.cell_parts),
 }
 
 BUILDERS: dict[str, Callable[..., Any]] = {
@@ -113,17 +113,17 @@ BUILDERS: dict[str, Callable[..., Any]] = {
     "random_state": _random_state,
     "seed_sequence": _seed_sequence,
     "bit_generator": _bit_generator,
-    "quantized_cell": packed.cell,
-    "quantized": packed.quantized,
-    "sparse": packed.coordinates,
-    "compressed": packed.compressed,
+    "quantized_cell": sparse_and_quantized.cell,
+    "quantized": sparse_and_quantized.quantized,
+    "sparse": sparse_and_quantized.coordinates,
+    "compressed": sparse_and_quantized.compressed,
 }
 
 
 def take_apart(value: Any) -> tuple[str, tuple[Any, ...]] | None:
     """The tag and the parts of a composite. One that couldn't be built again raises."""
     if isinstance(value, torch.Tensor):
-        return packed.take_apart(value)
+        return sparse_and_quantized.take_apart(value)
     if type(value) not in _TAKE_APART:
         return None
     tag, parts_of = _TAKE_APART[type(value)]

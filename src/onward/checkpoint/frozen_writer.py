@@ -23,7 +23,7 @@ class _File:
     listing: dict[str, Any]
     """Its entry in a manifest."""
     fingerprints: frozenset[str]
-    """The names of its tensors. So equal ones, such as tied weights, are stored once."""
+    """Its tensors are named by these, so equal ones, such as tied weights, are stored once."""
     stamp: tuple[int, int] | None
 
 
@@ -76,12 +76,12 @@ class FrozenWriter:
         self._files = {k: file for k, file in self._files.items() if k in contents.frozen_files}
 
     def leave_out_stored(self, contents: Contents) -> None:
-        """The same for a copy that may never be saved, so nothing is written for it."""
+        """Like `store`, but it writes nothing, since these contents may never be saved."""
         self._forget_touched_files()
         self._refer(contents, _fingerprints(contents))
 
     def _forget_touched_files(self) -> None:
-        """One that was deleted or written to under the job is then made again."""
+        """A file that was deleted or written to while the job ran is then made again."""
         for name, file in [*self._files.items()]:
             if file.stamp is None or file.stamp != self._stamp(name):
                 del self._files[name]

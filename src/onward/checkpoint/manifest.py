@@ -142,7 +142,7 @@ def verify(folder: Path, sound: set[Path] | None = None) -> Manifest:
 def verify_share(
     folder: Path, manifest: Manifest, rank: int, ranks: int, sound: set[Path] | None = None
 ) -> None:
-    """The same for those of the files that fall to one of several ranks."""
+    """Like `verify`, but only for the files that fall to `rank`, of that many `ranks`."""
     sound = set() if sound is None else sound
     for place, name in enumerate([*sorted(manifest.files), *sorted(manifest.frozen)]):
         # Each takes the files that it goes on to read, since it may have to fetch them.

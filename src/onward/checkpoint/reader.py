@@ -79,8 +79,8 @@ class Checkpoint:
             return {rank for key, node in nodes for rank in self._corners(node, 0, like.get(key))}
 
     def hold_open(self, ranks: Iterable[int] | None = None) -> None:
-        """For the checkpoint of another job, which may prune it while this one is still reading.
-        It holds what those `ranks` saved, by default all."""
+        """Open now the files that those `ranks` saved, by default all. If the checkpoint is another
+        job's, that job may prune it while this one is still reading."""
         with reading(self.path):
             files = {MODEL_FILE}
             for rank in range(self.manifest.ranks) if ranks is None else ranks:

@@ -40,6 +40,8 @@ _NAME = re.compile(rf"(?:{re.escape(REPLACED)})?{STEP_NAME.pattern}")
 
 
 class Store:
+    """The checkpoints of the run in `run_dir`, and the frozen files that they share."""
+
     def __init__(self, run_dir: Path) -> None:
         self.folder = run_dir / "checkpoints"
         self.frozen = run_dir / frozen_files.FOLDER
@@ -99,6 +101,7 @@ class Store:
                 shutil.copyfile(checkpoint / name, draft / name)
 
     def set_aside(self, path: Path) -> Path:
+        """Rename a damaged checkpoint, so that no later start tries it. Returns its new path."""
         names = (f"damaged-{path.name}" + (f"-{n}" if n else "") for n in count())
         target = next(self.folder / name for name in names if not (self.folder / name).exists())
         with writing(target):
@@ -118,6 +121,7 @@ class Store:
                 remove(draft)
 
     def prune(self, keep: int, kept: Container[int]) -> None:
+        """Delete all but the newest `keep` checkpoints and those of the steps in `kept`."""
         for step, path in list(self.checkpoints().items())[:-keep]:
             if step not in kept:
                 # Renamed first, so that a kill leaves no half checkpoint under a proper name.

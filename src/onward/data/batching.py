@@ -29,7 +29,7 @@ class Microbatch:
 
 
 class Microbatches(Protocol):
-    """This rank's, for one step. They can be gone through more than once."""
+    """This rank's microbatches for one step. They can be iterated more than once."""
 
     def __len__(self) -> int: ...
 
@@ -46,7 +46,7 @@ class LoadRequest(NamedTuple):
     """Their indices, or what a stream has given."""
     epoch: int
     place: int
-    """That of the first example in its epoch."""
+    """The place of the first example in its epoch."""
     rank: int | None = None
     """Whose stream it is from, if each rank has its own."""
 
@@ -63,7 +63,7 @@ class StepData:
     ends_epoch: bool
     load: Callable[[], Microbatches]
     requests: Callable[[], Sequence[LoadRequest | None]]
-    """For workers to do what `load` would. None asks for nothing."""
+    """What workers need to make the microbatches of `load`. A None stands for no microbatch."""
     position: Any = None
     """Where a stream or a batch sampler stands once this step is done."""
 
@@ -103,7 +103,7 @@ class Batching:
 
     @property
     def step_size(self) -> int:
-        """Before the schedule changes it."""
+        """The examples in a step, before the schedule changes that."""
         return self.batch_size * self.batches
 
     @cached_property
@@ -127,7 +127,7 @@ class Batching:
 
     @property
     def source(self) -> str:
-        """For messages."""
+        """What messages call the data."""
         return "the training data" if self.training else "the data to validate or predict"
 
     def place(self, step: int, start: int, offset: int) -> tuple[int, int]:

@@ -1,6 +1,9 @@
 """Refusing a config that doesn't fit the data, before anything is written."""
 
 from dataclasses import fields
+from typing import Any
+
+from torch.utils.data import DataLoader
 
 from onward.conf import StopCriterionConf, TrainingConf
 from onward.data.indexed.samplers import gives_a_share
@@ -11,7 +14,7 @@ from onward.errors import InputError, warn
 
 def check_against_config(data: Data, conf: TrainingConf, stop: StopCriterionConf) -> None:
     if data.loader is not None:
-        _check_loader(data, conf)
+        _check_loader(data.loader, data.workers, conf)
     elif data.batch_size not in (None, conf.batch_size):
         raise InputError("Set the training batch_size in TrainingConf, not in Data.")
     if data.is_mixture:
@@ -22,17 +25,16 @@ def check_against_config(data: Data, conf: TrainingConf, stop: StopCriterionConf
             raise InputError(f"A Mixture has no end, so {keys[0]} can't count epochs. Use steps.")
 
 
-def _check_loader(data: Data, conf: TrainingConf) -> None:
-    loader = data.loader
-    assert loader is not None
+def _check_loader(loader: DataLoader[Any], workers: int, conf: TrainingConf) -> None:
+    """`workers` are those that the loader leaves to Onward to start."""
     if loader.batch_size not in (None, conf.batch_size):
         raise InputError(
             f"The DataLoader's batch_size is {loader.batch_size}, and the config's is "
             f"{conf.batch_size}. Set TrainingConf(batch_size={loader.batch_size})."
         )
-    if loader.num_workers and conf.num_workers not in (0, loader.num_workers) and data.workers:
+    if workers and conf.num_workers not in (0, workers):
         raise InputError(
-            f"The DataLoader's num_workers is {loader.num_workers}, and the config's is "
+            f"The DataLoader's num_workers is {workers}, and the config's is "
             f"{conf.num_workers}. Set only one, or both alike."
         )
     ranks = data_world().size

@@ -56,4 +56,4 @@ DESCRIBED_BY_PART: dict[str, Callable[[Any, Any], list[str]]] = {
     "source_lengths": _lengths,
     "weights": _weights,
 }
-"""By the key in a run's identity."""
+"""By a key of a run's identity, the function that says how its saved and present values differ."""

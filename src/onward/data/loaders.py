@@ -16,7 +16,8 @@ from onward.data.mixing.mixture import Mixture
 from onward.data.stateful_loader import LoaderStream
 from onward.errors import InputError
 
-ITS_OPTIONS = ("collate_fn", "shuffle", "order", "batches", "drop_last", "batch_size")
+LOADER_OPTIONS = ("collate_fn", "shuffle", "order", "batches", "drop_last", "batch_size")
+"""The arguments of Data that a DataLoader decides."""
 
 
 def options_of(loader: DataLoader[Any]) -> dict[str, Any]:
@@ -36,8 +37,8 @@ def options_of(loader: DataLoader[Any]) -> dict[str, Any]:
 
 
 def _resumes_by_its_state(loader: DataLoader[Any]) -> bool:
-    """A StatefulDataLoader does, unless its data can do without: following the position instead
-    holds for any workers and ranks, and for the dataset's random numbers too."""
+    """Only a StatefulDataLoader whose data needs that does. Any other resumes by its position,
+    which holds for any workers and ranks, and for the dataset's random numbers too."""
     needs_it = not is_indexed(loader.dataset) or has_state(loader.dataset)
     needs_it |= has_state(loader.sampler) and not _is_distributed(loader.sampler)
     mixed = isinstance(loader.dataset, Mixture)

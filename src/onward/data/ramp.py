@@ -18,7 +18,7 @@ class Ramp:
 
     @classmethod
     def of(cls, identity: Mapping[str, Any]) -> Self:
-        """That of a saved run, in examples."""
+        """The step sizes of a saved run, in examples."""
         return cls(identity["step_size"], identity.get("later_step_sizes", ()))
 
     def size(self, step: int) -> int:

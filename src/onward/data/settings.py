@@ -33,7 +33,7 @@ class _Place(NamedTuple):
 
 
 class DataSettings:
-    """Make it before any callback has run."""
+    """Tells which attributes of the data aren't as built. Make it before any callback has run."""
 
     def __init__(self, data: Data) -> None:
         self._data = data
@@ -129,6 +129,7 @@ def _reporting(
 
 
 def _look(value: Any) -> str | int:
+    """A digest of a plain value, and the id of any other."""
     if isinstance(value, str):  # It may be a whole corpus.
         return digest(value) if len(value) <= _MOST_CHARACTERS else id(value)
     if isinstance(value, int | float | None):
@@ -140,7 +141,7 @@ def _look(value: Any) -> str | int:
 
 
 def _walk(roots: Mapping[str, Any]) -> Iterator[tuple[str, _Place]]:
-    """The nearest first."""
+    """The attributes and items that `roots` reach, each with its path, the nearest first."""
     pending = deque(roots.items())
     seen = set()
     while pending:

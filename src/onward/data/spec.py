@@ -15,18 +15,18 @@ from onward.errors import InputError
 
 @dataclass(frozen=True, eq=False)
 class Data:
-    """A dataset with more control than passing it bare.
+    """A dataset, and how to order and batch it. Pass it to a `Trainer` in place of the dataset.
 
     Args:
         dataset: has `__len__` and `__getitem__`, or else is iterable (a stream). It may also be a
-            Mixture, or a DataLoader, from which the options are taken.
+            `Mixture`, or a `DataLoader`, from which the options are taken.
         collate_fn: makes a batch from a list of examples; torch's by default.
         shuffle: by default training data is shuffled anew each epoch, and other data is not.
         order: `order(epoch)` returns that epoch's indices; a sampler or a list does too. The
             global generators are seeded for it. Every epoch must have the same length.
         batches: a batch sampler, or `batches(epoch)`: lists of indices, each of which is a batch
             whatever `batch_size` is. Epochs may differ in length.
-        transform: work on each example, done in the workers and seeded by its position.
+        transform: a function of each example. It runs in the workers, seeded by its position.
         shuffle_buffer: shuffle a stream through a buffer of this many examples.
         drop_last: leave out an epoch's last step if it is short.
         batch_size: for validation and prediction; by default the config's.
@@ -63,7 +63,7 @@ class Data:
     def _take_from(self, loader: DataLoader[Any]) -> None:
         options = loaders.options_of(loader)
         for key in fields(self):
-            if key.name in loaders.ITS_OPTIONS and getattr(self, key.name) is not key.default:
+            if key.name in loaders.LOADER_OPTIONS and getattr(self, key.name) is not key.default:
                 raise InputError(f"Give {key.name} to the DataLoader, or pass its dataset to Data.")
         for name, value in {**options, "loader": loader}.items():
             object.__setattr__(self, name, value)
@@ -108,17 +108,21 @@ class Data:
 
     @property
     def is_stream(self) -> bool:
+        """Whether the dataset can only be iterated, and not indexed."""
         return not is_indexed(self.dataset) and isinstance(self.dataset, Iterable)
 
     @property
     def is_mixture(self) -> bool:
+        """Whether the dataset is a `Mixture`."""
         return isinstance(self.dataset, Mixture)
 
     @property
     def workers(self) -> int:
-        """Those that a DataLoader asks for, unless it starts them itself."""
-        taken_apart = self.loader is not None and self.dataset is self.loader.dataset
-        return self.loader.num_workers if self.loader is not None and taken_apart else 0
+        """How many workers a given `DataLoader` asks for. It is 0 without a loader, and for one
+        that starts its own."""
+        if self.loader is None or self.dataset is not self.loader.dataset:
+            return 0
+        return self.loader.num_workers
 
 
 def as_data(data: Any) -> Data:
@@ -126,7 +130,7 @@ def as_data(data: Any) -> Data:
 
 
 def as_finite_data(data: Any) -> Data:
-    """For validation and prediction."""
+    """Data for validation or prediction, which must come to an end."""
     if (checked := as_data(data)).is_mixture:
         raise InputError(
             "A Mixture has no end, so it can only be trained on. Validate on its sources instead, "

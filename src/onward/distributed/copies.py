@@ -14,7 +14,7 @@ from onward.torchutil import private
 from onward.torchutil.tree import digest
 
 _FEWEST_TO_TELL = 8
-"""Fewer numbers may be alike in two parts by design."""
+"""A part with fewer distinct values may be equal to another by design."""
 
 
 def start_alike(parameters: Mapping[str, Tensor], buffers: Sequence[Tensor]) -> None:
@@ -45,8 +45,9 @@ def start_alike(parameters: Mapping[str, Tensor], buffers: Sequence[Tensor]) -> 
 
 
 def _equalise(tensors: Mapping[str, Any], place: tuple[int, ...]) -> list[str]:
-    """They are cut alike, and this rank has the parts at `place`. Returns the names of those whose
-    first two parts are the same."""
+    """Give all ranks that hold the same parts the first one's values. The tensors are cut alike,
+    and this rank's parts are at `place`. Returns the names of the tensors whose first two parts
+    are equal."""
     world, parts = World.on_host(), [*map(local, tensors.values())]
     digests = [*map(digest, parts)]
     holders: dict[tuple[int, ...], list[int]] = defaultdict(list)

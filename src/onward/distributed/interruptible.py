@@ -11,7 +11,7 @@ _CHANNEL = "streams"
 
 
 def abandon_gathers() -> None:
-    """On every rank, if one of them may have given a gather up. That stays on its channel."""
+    """Call this on every rank if one may have given up a gather, which then blocks its channel."""
     forget_channel(_CHANNEL)
 
 

@@ -13,7 +13,7 @@ Place = tuple[int, int, int]
 """A batch's place in the run: the step, 0 for training or else the number of the validation, and
 the offset of its first example."""
 TRIAL: Place = (-1, 0, 0)
-"""That of a pass which counts for nothing."""
+"""The place of a pass that counts for nothing."""
 
 _required = [False]
 _batches: list[Place | None] = [None]

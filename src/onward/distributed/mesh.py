@@ -61,22 +61,22 @@ def dividing_data_over(data_mesh: Any) -> Iterator[None]:
 
 
 def slices() -> Partition | None:
-    """None where the data is divided between all ranks."""
+    """The ranks of each `data_mesh`. None where the data is divided between all ranks."""
     return _slices.get(dist.group.WORLD, [None])[-1] if is_joined() else None
 
 
 def data_world() -> World:
-    """Those ranks, for talk on the host."""
+    """The ranks between which the data is divided, over a gloo group."""
     return World.on_host() if (own := slices()) is None else Slice(group_in(own, "gloo"))
 
 
 def data_group() -> Any:
-    """Their process group for tensors on the device. None stands for the default one."""
+    """The group of the data's ranks for tensors on the device. None stands for the default one."""
     return None if (own := slices()) is None else group_in(own)
 
 
 def data_ranks() -> tuple[int, ...]:
-    """Their numbers in the job."""
+    """The numbers in the job of the ranks between which the data is divided."""
     world = World()
     return next(each for each in slices() or [(*range(world.size),)] if world.rank in each)
 
@@ -88,7 +88,7 @@ def model_ranks() -> tuple[int, ...]:
 
 
 def model_world() -> World:
-    """Those, for talk on the host. Every rank must call this."""
+    """The ranks that share this one's model, over a gloo group. Every rank must call this."""
     if (own := slices()) is None:
         return World(alone=True)
     sharers = (tuple(sorted(ranks)) for ranks in zip(*own, strict=True))

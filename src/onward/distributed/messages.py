@@ -31,7 +31,7 @@ class Messages:
         self._size: int = group.size()
 
     def maxima(self, numbers: Sequence[int]) -> list[int]:
-        """Each round doubles the number of ranks that this one has heard of."""
+        """The largest of each number. Each round doubles the ranks that this one has heard of."""
         mine = torch.tensor(numbers, dtype=torch.int64, device="cpu")
         theirs = torch.empty_like(mine)
         for distance in self._distances():
@@ -42,7 +42,7 @@ class Messages:
         return mine.tolist()
 
     def everyones(self, value: Any) -> list[Any]:
-        """In rank order. Each rank receives each value once, by Bruck's algorithm."""
+        """Every rank's value, in rank order. Each is received once, by Bruck's algorithm."""
         known = [pickle.dumps(value)]  # this rank's, and those of the ranks after it
         for distance in self._distances():
             to, source = self._neighbours(distance)

@@ -24,7 +24,7 @@ from onward.torchutil.private import FixedDtypes
 
 _RESETS = ("reset_parameters", "_reset_parameters")  # torch's attention has the second.
 _MARK = 0xA5
-"""Each byte of a tensor that can't hold NaN."""
+"""What each byte of an unset tensor is, if its dtype can't hold NaN."""
 _REMEDY = (
     "Set it in a method reset_parameters() of its module, or in an init_weights() of the model, "
     "which Onward calls."
@@ -169,13 +169,13 @@ def _is_unset(tensor: Tensor) -> bool:
 
 
 def _unset(model: nn.Module, names: Collection[str]) -> list[str]:
-    """Those of `names` that are so on any rank."""
+    """Those of `names` that have no value yet on some rank."""
     mine = [name for name, tensor in _tensors(model) if name in names and _is_unset(tensor)]
     return sorted({name for theirs in World.on_host().gather(mine) for name in theirs})
 
 
 def _still_on_meta(model: nn.Module) -> list[str]:
-    """Tensors that are plain attributes."""
+    """The meta tensors that are plain attributes, and neither parameters nor buffers."""
     return [
         f"{prefix}.{key}".removeprefix(".")
         for prefix, module in model.named_modules()
@@ -194,7 +194,7 @@ def _children_first(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Modu
 
 
 def _method(module: nn.Module, *names: str) -> Callable[[], object] | None:
-    """The first that it has and that needs no argument."""
+    """The first of those methods that the module has and that needs no argument."""
     for method in (getattr(module, each, None) for each in names):
         if inspect.ismethod(method):
             try:
@@ -206,8 +206,8 @@ def _method(module: nn.Module, *names: str) -> Callable[[], object] | None:
 
 
 def _reset(module: nn.Module, reset: Callable[[], object]) -> None:
-    """With the module's own parameters in full meanwhile. Writing to a row of a DTensor, as an
-    Embedding does for its padding, would change only a copy."""
+    """Call `reset` while the module's own parameters are whole. Writing to a row of a DTensor, as
+    an Embedding does for its padding, would change only a copy."""
     own = module.named_parameters(recurse=False)
     sharded = {name: parameter for name, parameter in own if is_sharded(parameter)}
     for name, parameter in sharded.items():

@@ -63,10 +63,13 @@ def part_from_other_runs(run_dir: object) -> None:
 def join_alone(device: torch.device) -> None:
     """Give a lone process a group of its own, as a mesh needs."""
     if not is_joined():
-        backend = "nccl" if device.type == "cuda" else "gloo"
         store = dist.HashStore()  # type: ignore[attr-defined]
-        dist.init_process_group(backend, store=store, rank=0, world_size=1)
+        dist.init_process_group(_backend_for(device), store=store, rank=0, world_size=1)
         atexit.register(_leave)
+
+
+def _backend_for(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
 
 
 def _join_ranks(device: torch.device, timeout: timedelta | None) -> None:
@@ -80,14 +83,13 @@ def _join_ranks(device: torch.device, timeout: timedelta | None) -> None:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun's ranks are outside its process group.
         die_with_parent(os.getppid())
     store, rank, size = next(rendezvous("env://", timeout=_time_to_arrive(timeout)))
-    on_gpu = device.type == "cuda"
     dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
+        _backend_for(device),
         store=_fresh_part(store, rank, size),
         rank=rank,
         world_size=size,
         timeout=timeout,
-        device_id=device if on_gpu else None,
+        device_id=device if device.type == "cuda" else None,
     )
     atexit.register(_leave)
 
@@ -109,9 +111,8 @@ def _join_tasks(task: srun.Task, device: torch.device, timeout: timedelta | None
     finally:
         notice.cancel()
     # Without a device_id, NCCL starts at its first use. So runs of their own may share a GPU.
-    backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(
-        backend, store=store, rank=task.rank, world_size=task.size, timeout=timeout
+        _backend_for(device), store=store, rank=task.rank, world_size=task.size, timeout=timeout
     )
     _unconfirmed.append(dist.group.WORLD)
     os.environ["RANK"] = str(task.rank)  # Not WORLD_SIZE too, or a subprocess would try to join.

@@ -7,6 +7,7 @@ import torch
 
 
 def is_sharded(tensor: Any) -> bool:
+    """Whether `tensor` is a DTensor, as the parameters are under FSDP2 or tensor parallelism."""
     # Whoever has a DTensor has imported its module, which takes too long to import for a look.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)

@@ -84,7 +84,7 @@ class Exchange:
         self._others = [rank for rank in range(world.size) if rank != world.rank]
 
     def total(self, own: TreeSum, terms: int) -> Term:
-        """Of all `terms`, once each rank has added its `terms_of`."""
+        """The sum of all `terms`, once each rank has added its `terms_of` to its `own`."""
         if self._ranks == 1:
             return own.total()
         has_terms = bool(own.subtrees)

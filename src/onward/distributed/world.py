@@ -33,13 +33,13 @@ def forget_side_groups() -> None:
 
 
 def forget_channel(channel: str) -> None:
-    """Its next use makes a new group. Every rank must call this."""
+    """Have the channel's next use make a new group. Every rank must call this."""
     _, group = _side_groups.pop(channel, (None, None))
     _chosen_timeouts.pop(group, None)
 
 
 def set_timeout(timeout: timedelta) -> None:
-    """For the collectives of the default group, and of Onward's groups, now and later."""
+    """Set the timeout of the default group, and of Onward's present and later groups."""
     default: Any = dist.group.WORLD
     for group in [default, *(side for parent, side in _side_groups.values() if parent is default)]:
         _set_timeout_of(group, timeout)
@@ -51,7 +51,7 @@ def _set_timeout_of(group: Any, timeout: timedelta) -> None:
 
 
 def timeout_for_new_groups() -> timedelta | None:
-    """The default group's, which torch doesn't pass on. None stands for torch's own."""
+    """The default group's timeout, which torch doesn't pass on. None stands for torch's own."""
     if chosen := _chosen_timeouts.get(dist.group.WORLD):
         return chosen
     timeout = private.timeout_of(dist.group.WORLD)
@@ -66,7 +66,16 @@ def background_groups() -> list[Any]:
 
 
 class World:
-    """The ranks of a process group. With a single process every exchange is free."""
+    """The ranks of a job, and ways for them to exchange Python values.
+
+    Get one with `World.on_host()`. Its `rank` is this process's number, and its `size` is the
+    number of ranks. Every rank must make the same calls in the same order. In a single process
+    they work too, and cost nothing.
+
+    Args:
+        group: a process group of torch's; by default that of all ranks.
+        alone: treat this process as the only rank.
+    """
 
     def __init__(self, group: Any = None, *, alone: bool = False) -> None:
         alone = alone or not is_joined()
@@ -76,9 +85,12 @@ class World:
 
     @classmethod
     def on_host(cls, channel: str = "control", *, patient: bool = False) -> "World":
-        """All ranks, over a gloo group of that name. Talk there never waits for a GPU, and a
-        thread that has a channel to itself can't get between another's collectives. A
-        `patient` one has no timeout to speak of; a rank's death still ends its wait."""
+        """All ranks, over a gloo group, so that an exchange never waits for a GPU.
+
+        Each `channel` is a group of its own. Give another thread its own channel, or it could get
+        between this one's collectives. A `patient` channel has a timeout of 20 days, but a rank's
+        death still ends its wait.
+        """
         if cls().size == 1:
             return cls()
         parent, group = _side_groups.get(channel, (None, None))
@@ -90,11 +102,11 @@ class World:
         return cls(group)
 
     def any(self, flag: bool) -> bool:
-        """Whether `flag` holds on any rank of a group on the host."""
+        """Whether `flag` is true on any rank. This needs a gloo group, as from `on_host`."""
         return flag if self.size == 1 else bool(self.maxima([flag])[0])
 
     def maxima(self, numbers: Sequence[int]) -> list[int]:
-        """The largest of each number over the ranks of a group on the host."""
+        """The largest of each number over the ranks. This needs a gloo group too."""
         if self.size == 1:
             return [*numbers]
         if self.size > _SHORT_RING:
@@ -104,8 +116,10 @@ class World:
         return votes.tolist()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, in rank order. Each rank then hears from all, so for what is
-        frequent, `combine` is better."""
+        """Give each rank every rank's `value`, in rank order. The values must pickle.
+
+        Each rank hears from all the others, so `combine` is better for what is frequent.
+        """
         if self.size == 1:
             return [value]
         if self.size > _SHORT_RING and dist.get_backend(self.group) != "nccl":
@@ -127,7 +141,7 @@ class World:
         dist.all_gather(slots, mine, group=self.group)
         return [slot.cpu().numpy().tobytes() for slot in slots]
 
-    def on_first(self, work: Any) -> Any:
+    def on_first(self, work: Callable[[], Any]) -> Any:
         """Run `work()` on rank 0 alone, and give all ranks its result or its error."""
         return self.combine(work if self.rank == 0 else lambda: None, _first)
 
@@ -140,7 +154,8 @@ class World:
         self.combine(without_result, _first)
 
     def gather_on_first(self, work: Callable[[], Any]) -> list[Any]:
-        """Like `on_all`, but rank 0 gets all results, and the others an empty list."""
+        """Run `work()` on every rank. Rank 0 gets all results in rank order, and the others get an
+        empty list. If it fails anywhere, all raise."""
         results: list[Any] = []
         self.combine(lambda: [work()], list.__add__, results.extend)
         return results

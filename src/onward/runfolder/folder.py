@@ -31,7 +31,7 @@ class RunFolder:
 
     @property
     def results(self) -> Path:
-        """Whoever writes a result makes its folders, and so would bring back a moved run's."""
+        """Checks the lock first, since writing a result would make a moved run's folder again."""
         self.lock.check()
         return self.path / "results"
 
@@ -77,7 +77,7 @@ class RunFolder:
         return attempt_paths(self._attempts)
 
     def last_start(self) -> int:
-        """Its number. A start that stalls early leaves only its stacks."""
+        """The number of the last start. One that stalls early leaves only its stacks."""
         attempts = (int(path.stem) for path in self.attempt_paths())
         return max([0, *attempts, *stalled_starts(self.path)])
 

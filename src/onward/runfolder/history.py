@@ -32,10 +32,14 @@ class StartingPoint:
     lines: int | None
     """How many lines come before the step's own. Format 1 doesn't say."""
     line: Mapping[str, float]
+    """The step's own line, which the checkpoint carries."""
     latest: Mapping[str, float]
+    """The last logged value of each name."""
 
 
 class History:
+    """`doubts` describes what a kill can't explain. Only `set_aside` and `rewind` change files."""
+
     def __init__(self, folder: RunFolder, point: StartingPoint) -> None:
         self._folder, self._point = folder, point
         # The step's own line goes too: the checkpoint carries it.

@@ -15,7 +15,7 @@ _BLOCK_BYTES = 2**20
 
 
 def copy_history(parent: RunFolder | None, child: RunFolder, step: int) -> None:
-    """In place of whatever an earlier try has left. The parent may be live: it only adds."""
+    """This replaces whatever an earlier try has left. The parent may be live, as it only adds."""
     for path in (child.log, child.results, *child.attempt_paths()):
         remove(path)
     for path in child.store.checkpoints().values():

@@ -56,6 +56,7 @@ def read_settings(folder: RunFolder) -> dict[str, Any]:
 
 
 def flatten(config: Mapping[Any, Any], name: object) -> dict[str, Any]:
+    """`config` with dotted keys. A list of plain values stays whole. `name` is for the error."""
     settings = {}
     budget = MAX_CONFIG_VALUES  # Aliases can make a few lines stand for billions of values.
     pending = [(str(key), value) for key, value in config.items()][::-1]

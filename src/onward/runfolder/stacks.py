@@ -82,7 +82,7 @@ def where_it_stalled(folder: Path) -> str:
 
 
 def _threads(text: str) -> Iterator[tuple[str, list[_Frame]]]:
-    """Those that train or load, with their frames inside that, the innermost first."""
+    """The threads that train or load, each with its frames inside that, the innermost first."""
     for number, process in enumerate(re.split(r"^Process [0-9]+:$", text, flags=re.MULTILINE)):
         whose = "a data worker of " if number else ""
         for thread in re.split(r"^(?:Current t|T)hread 0x", process, flags=re.MULTILINE):

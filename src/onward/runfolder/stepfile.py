@@ -32,7 +32,7 @@ class Cut:
 
     end: int
     last_step: int = -1
-    """That of the last record before the cut, which holds `last`."""
+    """The step of the last record before the cut. That record holds `last`."""
     last: Any = None
     reached: int = -1
     """The highest step in the rest."""

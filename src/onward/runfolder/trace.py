@@ -24,7 +24,7 @@ class Row(NamedTuple):
 
 
 def read_row(run_dir: Path, step: int) -> Row | None:
-    """That step's, if the trace has it. This only reads, so the run may be live."""
+    """That step's row, if the trace has it. This only reads, so the run may be live."""
     with suppress(OSError, struct.error), (run_dir / _NAME).open("rb") as file:
         file.seek((step - 1) * _ROW.size)
         row = Row._make(_ROW.unpack(file.read(_ROW.size)))

@@ -17,6 +17,7 @@ _TIMEOUTS = (15, 30, 60, 120, 240, 480)
 _LONGEST_PAUSE_SECONDS = 4.0
 _PAST_THE_END = 416
 _SMALL_BYTES = 2**16
+_KEYS_A_DELETE = 1000
 _VARIABLES = {
     "s3": "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and AWS_ENDPOINT_URL",
     "gs": "GOOGLE_APPLICATION_CREDENTIALS",
@@ -53,13 +54,15 @@ class Refused(StorageError):
 
 
 class Bucket:
+    """Keys are whole paths in the bucket. Any number of threads may make requests at once."""
+
     def __init__(self, url: Url) -> None:
         self._name, self._variables = str(Url(url.scheme, url.bucket)), _VARIABLES[url.scheme]
         self._client, self._closed = Client(self._name), threading.Event()
         self._levels = {False: 0, True: 0}
         """Which of the timeouts applies, for small requests and for those that move much."""
         self.gives_up: Callable[[float], bool] = lambda seconds: seconds > PATIENCE_SECONDS
-        """Asked with how long a request has been failing."""
+        """Whether to stop trying a request that has been failing for that many seconds."""
         self.trouble: Failure | None = None
         """What the latest request failed with, if it is to be tried again."""
 
@@ -82,7 +85,7 @@ class Bucket:
         return Got(reply.content, version, modified)
 
     def get_range(self, key: str, start: int, end: int) -> bytes:
-        """Shorter, if the object is."""
+        """The result is shorter than asked for if the object ends before `end`."""
         return self._request("get_range", key, start=start, end=end).content
 
     def describe(self, key: str) -> Listed:
@@ -101,11 +104,12 @@ class Bucket:
         self._request("put_file", key, path=str(path))
 
     def delete(self, keys: Sequence[str]) -> None:
-        for start in range(0, len(keys), 1000):
+        for start in range(0, len(keys), _KEYS_A_DELETE):
+            batch = keys[start : start + _KEYS_A_DELETE]
             try:
-                self._request("delete", keys[start : start + 1000])
+                self._request("delete", batch)
             except Missing:  # Some stores stop at one that is gone already.
-                if len(batch := keys[start : start + 1000]) > 1:
+                if len(batch) > 1:
                     self.delete(batch[::2])
                     self.delete(batch[1::2])
 

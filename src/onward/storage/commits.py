@@ -12,7 +12,7 @@ from onward.storage.uploads import Uploaded
 
 
 class Commits:
-    """On rank 0.
+    """Commits and deletes for a job. Only rank 0 has one.
 
     A job may be paused at any line here and be replaced. So it deletes only what a commit of its
     own has dropped, and what earlier jobs have left. No later job can need either.
@@ -47,8 +47,8 @@ class Commits:
             del self._dropped[key]
 
     def delete_leftovers(self, *, own_too: bool) -> None:
-        """Those of uploads that were never committed. Only a job that has finished uploading on
-        all its ranks can tell its own."""
+        """Delete the objects of uploads that were never committed. `own_too` includes this job's,
+        which is safe only once all its ranks have finished uploading."""
         me = self._lease.writer
         last_job = me.job if own_too else me.job - 1
         keys = (self._url.name_of(it.key) for it in self._bucket.below(self._url.key))

@@ -14,6 +14,7 @@ from onward.errors import InputError, known_as
 from onward.files import writing
 from onward.location import Given, as_location
 from onward.runfolder.folder import RunFolder
+from onward.runfolder.lineage import LINEAGE
 from onward.stand_ins import Source, served_by
 from onward.storage.bucket import Bucket
 from onward.storage.downloads import Downloads, Outdated
@@ -23,7 +24,7 @@ from onward.storage.scratch import temporary_scratch
 from onward.storage.stored_run import Stored, find
 
 _LOG = "metrics.jsonl"
-_ALWAYS = ("config.yaml", "lineage.json")
+_ALWAYS = ("config.yaml", LINEAGE)
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,9 @@ class Needs:
     files: tuple[str, ...] = ()
     """Patterns of their names."""
     end_of_log: int = 0
-    """In bytes."""
+    """How many bytes of the log's end."""
     results: bool = False
-    """Whether to have stand-ins for these, of which there may be very many."""
+    """Whether to have stand-ins for the results, of which there may be very many."""
     weights_only: bool = False
     """Then the other tensors of a checkpoint are neither fetched nor checked, unless read."""
     foreign: bool = False
@@ -107,7 +108,7 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def _end_of(entry: Entry, size: int) -> Entry:
-    """Whole pieces. A reader takes the line that they begin in for a torn one."""
+    """The last pieces, enough for `size` bytes. A reader skips a torn first line."""
     pieces = [*entry.pieces]
     while pieces and sum(piece.size for piece in pieces[1:]) >= size:
         del pieces[0]

@@ -21,7 +21,7 @@ class Piece(NamedTuple):
 class Entry(NamedTuple):
     pieces: tuple[Piece, ...]
     rank: int = UNKNOWN_RANK
-    """The one that wrote it."""
+    """The rank that wrote the file."""
 
     @property
     def size(self) -> int:

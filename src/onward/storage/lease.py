@@ -22,7 +22,7 @@ from onward.text.formatting import printable
 
 _DEFAULT_SECONDS = 30.0
 _RENEWALS = 6
-"""In each period, so that a few may fail."""
+"""How often the lease is renewed in the time that it lasts, so that a few renewals may fail."""
 
 
 def lease_seconds() -> float:
@@ -35,12 +35,12 @@ def lease_seconds() -> float:
 
 class Lease:
     def __init__(self, bucket: Bucket, url: Url) -> None:
-        """Take it, or raise. From then on a thread renews it."""
+        """Take the lease, or raise. From then on a thread renews it."""
         self._bucket, self._url = bucket, url
         self._holder = Holder(secrets.token_hex(8), lease_seconds())
         self._writing, self._released = threading.Lock(), threading.Event()
         self.error: Exception | None = None
-        """Why it is lost."""
+        """Why the lease is lost, once it is."""
         self.head, self._version = self._take()
         self.writer = Writer(self.head.run, self.head.job)
         threading.Thread(target=self._keep_renewing, name="onward-lease", daemon=True).start()

@@ -8,7 +8,6 @@ import os
 import shutil
 from collections.abc import Iterator
 from fnmatch import fnmatch
-from itertools import filterfalse
 from pathlib import Path
 
 from onward.checkpoint.naming import STEP_NAME
@@ -39,12 +38,12 @@ class Snapshot:
         self._vital = [*own, *(place / name for name in self._walk(place))]
 
     def require_whole(self) -> None:
-        """Other files may have gone with these, and must not be dropped from the store."""
-        for path in filterfalse(Path.exists, self._vital):
-            raise WriteError(f"{path} was deleted while the job ran. To go on, start it again.")
+        """Raise if a vital file is gone. Others may be too, and must not leave the store."""
+        if lost := [path for path in self._vital if not path.exists()]:
+            raise WriteError(f"{lost[0]} was deleted while the job ran. To go on, start it again.")
 
     def files(self) -> dict[str, File]:
-        """Those that nothing holds are as they are now. A resume rewinds them as usual."""
+        """The files to upload. Those without a copy here are live, and a resume rewinds them."""
         root = self._folder.path
         files = {name: File(root / name) for name in self._walk(root)}
         if (log := self._folder.log.name) in files:

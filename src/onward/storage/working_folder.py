@@ -53,6 +53,7 @@ class WorkingFolder:
             self._lease.release()
 
     def fill(self, head: Head) -> None:
+        """Make the folder, with this rank's part of the run that `head` names."""
         bucket, url, stack = self.bucket, self.url, self._stack
         try:
             index = read_index(bucket, url, head.index)
@@ -77,9 +78,8 @@ class WorkingFolder:
         # Pruning reads these, and must not need the store.
         in_parallel(self._fetch_manifest, [name for name in saved if name.endswith(MANIFEST)])
         own = [name for name, entry in index.items() if self._is_own(name, entry)]
-        for name, problems in zip(
-            own, in_parallel(lambda name: self._salvage(name, index[name]), own), strict=True
-        ):
+        damage = in_parallel(lambda name: self._salvage(name, index[name]), own)
+        for name, problems in zip(own, damage, strict=True):
             if problems:
                 warn(f"{self.url / name} is damaged: {problems[0]}. That part of it is lost.")
 
@@ -118,7 +118,7 @@ class WorkingFolder:
         return run.index[name]
 
     def checkpoint_files(self) -> dict[str, bytes | None]:
-        """Their names, each manifest with its content."""
+        """The names of the checkpoints' files, each manifest with its content, for `follow`."""
         files = filter(Path.is_file, self._saved_files())
         return {
             path.relative_to(self.folder.path).as_posix(): (
@@ -128,7 +128,7 @@ class WorkingFolder:
         }
 
     def follow(self, checkpoint_files: dict[str, bytes | None]) -> None:
-        """Have the checkpoints that the start has left to rank 0, so as to prune the same."""
+        """On another rank, take on rank 0's `checkpoint_files`, so that both prune the same."""
         root = self.folder.path
         wanted = {(root / name).parent for name in checkpoint_files}
         for path in {*self.folder.store.checkpoints().values()} - wanted:
@@ -147,7 +147,7 @@ class WorkingFolder:
         return [*store.folder.glob("[!.]*/[!.]*"), *store.frozen.glob("[!.]*")]
 
     def note_files(self) -> None:
-        """The job itself has added or pruned some."""
+        """Expect the files that are there now. Call this after the job has added or pruned some."""
         self._expected = self._vital_files()
 
     def _vital_files(self) -> set[Path]:
@@ -156,7 +156,7 @@ class WorkingFolder:
         return {*self._saved_files(), *folder.attempt_paths(), *filter(Path.exists, own)}
 
     def require_all_files(self) -> None:
-        """What leaves this folder leaves the store, and nobody clears a cache for that."""
+        """Raise if files are gone, as when the cache is cleared, or they would leave the store."""
         if lost := self._expected - self._vital_files():
             raise WriteError(
                 f"{min(lost)} was deleted while the job ran. The run in {self.url} is as it was at "
@@ -177,7 +177,7 @@ class WorkingFolder:
         return uploaded
 
     def store_stacks(self) -> None:
-        """Those of a start that stalled before its folder was in order, and nothing else."""
+        """Upload only the stacks, for a start that stalled before its folder was in order."""
         root = self.folder.path
         stalls = stalled_starts(root).values()
         paths = {it.relative_to(root).as_posix(): it for stall in stalls for it in stall.iterdir()}

@@ -31,11 +31,14 @@ def export(
     trainable: bool = False,
     extra: str | None = None,
 ) -> TrainingStats:
-    """Write the weights of a run or a checkpoint, with their record, as one safetensors file.
+    """Write a model's weights and training record as one safetensors file, and return the record.
 
     Args:
+        source: a run folder, a checkpoint, or anything else that `load_weights` reads.
+        file: where to write. Like `source`, it is a path or a URL in object storage.
+        which: the "newest" weights, the "best" of the run, or their "average".
         trainable: leave out the frozen parameters and the buffers that the run hasn't changed.
-        extra: the name of one of the TrainState's extras, to write instead of the model.
+        extra: the name of one of the `extras` of the `TrainState`, to write instead of the model.
     """
     with written_to(file) as target, local_copy(source, ONLY_WEIGHTS) as path:
         return _export(path, target, which, trainable, extra)
@@ -101,10 +104,12 @@ def _read_extra(checkpoint: Checkpoint, name: str, which: Which) -> dict[str, An
 
 @dataclass(frozen=True)
 class Description:
-    """A training record, if there is one, and each tensor's dtype and shape."""
+    """What `describe` has found."""
 
     stats: TrainingStats | None
+    """The training record, if there is one."""
     tensors: dict[str, tuple[str, list[int]]]
+    """Each tensor's dtype and shape, by its name."""
     frozen_files: dict[Location, int] = field(default_factory=dict)
     """The files that a checkpoint needs for its frozen parameters, with their sizes in bytes."""
     left_out: list[str] = field(default_factory=list)
@@ -112,7 +117,11 @@ class Description:
 
 
 def describe(source: Given) -> Description:
-    """What a safetensors file, a checkpoint or a run's newest holds, read from the headers."""
+    """List the tensors and the training record of a model, without loading its weights.
+
+    `source` is the path or URL of a safetensors file, a checkpoint or a run folder. A run folder
+    stands for its newest checkpoint.
+    """
     with local_copy(source, Needs(header_only=True)) as path:
         return _describe(path)
 

@@ -18,15 +18,22 @@ from onward.weights.sources import ONLY_WEIGHTS, Which, read_weights
 
 
 def load_weights(model: nn.Module, source: Given, which: Which = "newest") -> TrainingStats:
-    """Load into `model` the weights of a run folder, a checkpoint, a safetensors file, a
-    `torch.save` file, or what Lightning, transformers or peft saved. Return their training record.
+    """Load saved weights into `model`, and return their training record.
+
+    Weights that don't fit the model raise a `CheckpointError`.
+
+    Args:
+        model: the module to load into. It may be compiled or sharded.
+        source: the path or URL of a run folder, a checkpoint, a safetensors file, a `torch.save`
+            file, or what Lightning, transformers or peft saved.
+        which: the "newest" weights, the "best" of the run, or their "average".
     """
     with local_copy(source, ONLY_WEIGHTS) as path:
         return _load(model, path, which, None)
 
 
 def load_weights_together(model: nn.Module, source: Given) -> TrainingStats:
-    """The same, called by every rank. Each then checks only its share of a checkpoint's files."""
+    """`load_weights` on every rank at once. Each checks only its share of a checkpoint's files."""
     with local_copy(source, ONLY_WEIGHTS) as path:
         return _load(model, path, "newest", World.on_host())
 

@@ -19,7 +19,7 @@ import torch
 from onward.errors import CheckpointError
 
 MAX_PICKLE_BYTES = 2**28
-"""Of the file's structure. The tensors' data doesn't count."""
+"""The limit on the file's structure. The tensors' data doesn't count."""
 MAX_NAMES = 1000
 
 _UNREADABLE = (

@@ -16,11 +16,11 @@ from onward.errors import InputError
 from onward.torchutil import rng
 from onward.torchutil.tree import digest
 
-# An epoch is read whole. Past its sampler's len(), it is taken for endless at this many indices
-# more than this many times the dataset.
+# An epoch is read whole. A sampler counts as endless once it is past its len(), and has given
+# _MOST_PASSES times the dataset and _SPARE_INDICES more.
 _SPARE_INDICES, _MOST_PASSES = 2**22, 10
 
-WHOLE = (
+GIVE_ALL_BATCHES = (
     "Onward divides each step between the ranks itself, so every rank needs all batches. Build the "
     "sampler as for one rank, with one seed, and make grad_agg_freq a multiple of the ranks."
 )
@@ -38,12 +38,14 @@ class Batches:
 
 
 class SamplerEpochs:
+    """A batch sampler's batches, indexed by the epoch. One epoch is held at a time."""
+
     def __init__(self, data: Data, seed: int) -> None:
         self._sampler, self._size, self.seed = data.batches, len(data.dataset), seed
         self._parts = samplers_in(self._sampler, data.dataset)
         if shared := [part for part in self._parts if samplers.gives_a_share(part)]:
             raise InputError(
-                f"The {type(shared[0]).__name__} gives each rank its own share. {WHOLE}"
+                f"The {type(shared[0]).__name__} gives each rank its own share. {GIVE_ALL_BATCHES}"
             )
         self.memory = SamplerMemory(self._sampler, data.dataset)
         self._epoch, self._batches = 0, self._read(0)
@@ -126,7 +128,7 @@ def _is_torchs(sampler: Any) -> bool:
 
 
 def _has_a_fixed_length(sampler: Any) -> bool:
-    """Others' len() is often an estimate, or holds for one epoch."""
+    """Only lists and torch's samplers count: another's len() is often only an estimate."""
     inner = getattr(sampler, "sampler", None)
     of_torch = type(inner).__module__.startswith(("torch.", "torchdata."))
     return isinstance(sampler, list | tuple) or (_is_torchs(sampler) and of_torch)

@@ -7,11 +7,11 @@ import torch
 
 from onward.data.tokens.shards import Shards
 
-_MOST_OBJECTS = 20_000  # What holds more than that holds examples.
+_MOST_OBJECTS = 20_000  # A larger container holds examples, not datasets.
 
 
 def files_of(dataset: Any) -> dict[str, str]:
-    """A fingerprint of each, by its name."""
+    """A fingerprint of each token file, by its name."""
     files: dict[str, str] = {}
     found, seen = [dataset], {id(dataset)}
     for holder in found:

@@ -19,6 +19,8 @@ class Origin(NamedTuple):
 
 
 class Epochs:
+    """Cuts epochs of `length` into steps, whose sizes follow `ramp`."""
+
     def __init__(
         self, length: int, ramp: Ramp, *, drop_last: bool = False, origin: Origin | None = None
     ) -> None:
@@ -38,7 +40,7 @@ class Epochs:
         return _Stage(self._end(origin.step, 0), self._ramp.size(origin.step), origin)
 
     def origin_at(self, step: int, epoch: int, start: int) -> Origin:
-        """For `step` to begin there, or with the next epoch if that leaves it nothing."""
+        """The origin at which `step` begins there, or with the next epoch if nothing is left."""
         if start >= self._end(step, start):
             epoch, start = epoch + 1, 0
         return Origin(step, epoch, start, self._end(step, start))

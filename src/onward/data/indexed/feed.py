@@ -19,6 +19,8 @@ Gather = Callable[[Indices], Any]
 
 
 class IndexedFeed(ABC):
+    """Says which examples each step has. StreamFeed has the same methods, for a stream."""
+
     can_go_back = True
     steps_per_epoch: int | None = None
 
@@ -28,9 +30,10 @@ class IndexedFeed(ABC):
         """`dataset` is what the indices are for. `gather` is a quicker way to its batches, as host
         tensors, that runs no code of the user's."""
         self._data, self._batching = data, batching
-        self.fetcher, tensors = IndexFetcher(dataset, data, batching), Gatherer.of(data)
-        self._gather = gather if tensors is None else tensors.gather
-        self.gives_host_tensors = gather is not None if tensors is None else tensors.on_host
+        self.fetcher = IndexFetcher(dataset, data, batching)
+        self._gather, self.gives_host_tensors = gather, gather is not None
+        if (gatherer := Gatherer.of(data)) is not None:
+            self._gather, self.gives_host_tensors = gatherer.gather, gatherer.on_host
         self.workers = batching.workers if self._gather is None else 0
         self._evenly = cache(self._divide_evenly)
 
@@ -40,11 +43,11 @@ class IndexedFeed(ABC):
 
     @abstractmethod
     def has_the_examples_of(self, parent: Mapping[str, Any], step: int) -> bool:
-        """As far as the identity of a fork's `parent` shows."""
+        """Whether a fork at `step` has its parent's data, judged by the identity `parent`."""
 
     @abstractmethod
     def origin_of_fork(self, parent: Mapping[str, Any], step: int, position: Any) -> Any:
-        """For going on at `step` and `position` of a run that had the identity `parent`."""
+        """The `Batching.origin` of a fork at `step` and `position`. `parent` is an identity."""
 
     @abstractmethod
     def _select(self, step: int) -> tuple[int, int, int, bool]:
@@ -62,9 +65,11 @@ class IndexedFeed(ABC):
         return {}
 
     def first_position(self, step: int = 0) -> Any:
+        """Where a fit without a checkpoint begins. None if the step's number says it all."""
         return None
 
     def check_position(self, position: Any) -> None:
+        """Refuse a saved position from which this job can't go on."""
         return
 
     def places(self, step: int, position: Any, examples: int) -> Sequence[int] | None:
@@ -76,7 +81,7 @@ class IndexedFeed(ABC):
         return self._indices(epoch, start, start + examples)
 
     def steps(self, first: int, last: int | None, position: Any = None) -> Steps:
-        """Without a `last`, training's go on for ever, and others end with their epoch."""
+        """Without a `last`, training's steps never end. Other steps end with their epoch."""
         for step in count(first) if last is None else range(first, last):
             epoch, start, examples, ends_epoch = self._select(step)
             batches, passes = self._divide(step, examples)

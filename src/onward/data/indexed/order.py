@@ -14,6 +14,8 @@ from onward.torchutil import rng
 
 
 class Order:
+    """The indices of any stretch of any epoch: in sequence, shuffled, or in the user's order."""
+
     def __init__(self, data: Data, seed: int, *, shuffle: bool, as_given: bool = False) -> None:
         self._data, self._seed, self._shuffle = data, seed, shuffle
         self._as_given = as_given

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from onward.data.batching import Batching, Steps
-from onward.data.indexed.batch_sampler import WHOLE, epochs_of
+from onward.data.indexed.batch_sampler import GIVE_ALL_BATCHES, epochs_of
 from onward.data.indexed.contents import files_of
 from onward.data.indexed.epochs import Epochs, check_a_step_fits, place_of_parent
 from onward.data.indexed.feed import IndexedFeed, Passes
@@ -26,12 +26,12 @@ class SamplerFeed(IndexedFeed):
         super().__init__(data, data.dataset, batching)
         self._sampler = epochs_of(data, batching.seed, training=batching.training)
         if len(set(with_sharers(batching.world).gather(self._sampler.first.digest))) > 1:
-            raise InputError(f"The batch sampler gives each rank other batches. {WHOLE}")
+            raise InputError(f"The batch sampler gives each rank other batches. {GIVE_ALL_BATCHES}")
         self._drop_last = data.drop_last and batching.training
         self._counted: dict[int, int] = {}
         self._origin = batching.origin or (0, 0, 0)
         self._steps = range(0)
-        """Those of the epoch that was entered last."""
+        """The steps of the epoch that was entered last."""
         if self._sampler.fixed_length is not None:
             self._enter(*self._origin)
             self.steps_per_epoch = self._epochs.steps_each
@@ -95,7 +95,7 @@ class SamplerFeed(IndexedFeed):
                 yield data
 
     def _check_epoch(self, position: Mapping[str, Any], step: int) -> None:
-        """The next batch alone may be the same by design, as a first bucket often is."""
+        """Compare the whole epoch, since the next batch alone may be the same by design."""
         epoch, is_forks_first = position["epoch"], step == self._origin[0]
         if (
             "digest" in position

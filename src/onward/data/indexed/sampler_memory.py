@@ -27,7 +27,7 @@ _LARGEST_ARRAY = 2**28  # In bytes. A larger one holds examples, not their order
 
 
 def samplers_in(sampler: Any, dataset: Any) -> list[Any]:
-    """It and those that it wraps, the outermost first."""
+    """The sampler and those that it wraps, the outermost first."""
     found = [sampler] if hasattr(sampler, "__dict__") else []
     for outer in found:
         for value in vars(outer).values():
@@ -38,6 +38,8 @@ def samplers_in(sampler: Any, dataset: Any) -> list[Any]:
 
 
 class SamplerMemory:
+    """As a bool, it tells whether reading an epoch has changed the sampler, or may have."""
+
     def __init__(self, sampler: Any, dataset: Any) -> None:
         self._sampler, self._dataset = sampler, dataset
         self._as_built: dict[int, tuple[Any, Any]] = {}
@@ -96,7 +98,7 @@ def _parts(thing: Any) -> Iterable[Any]:
 
 
 def _state(thing: Any) -> Any:
-    """None for what has none of its own."""
+    """A copy of the state of `thing`, or None if it has none of its own."""
     if isinstance(thing, _CONTAINERS):
         return [*thing, *thing.values()] if isinstance(thing, dict) else [*thing]
     if isinstance(thing, CellType):

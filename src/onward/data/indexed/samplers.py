@@ -15,7 +15,7 @@ from onward.distributed.mesh import data_ranks, with_sharers
 from onward.errors import InputError, warn
 from onward.torchutil.tree import digest
 
-_WHOLE = (
+_GIVE_ALL_EXAMPLES = (
     "Onward divides each step between the ranks itself, so give every rank the whole dataset in "
     "the same order. A DistributedSampler can be passed as it is: order=sampler."
 )
@@ -64,7 +64,7 @@ def check_range(indices: Indices, size: int, giver: str, epoch: int) -> None:
 
 
 def check_ranks_agree(dataset: Any, order: Indices | None, world: World, *, refuse: bool) -> None:
-    """Compare what can be compared without loading an example. `order` is the user's first."""
+    """Compare what needs no example to be loaded. `order` is the user's, for epoch 0."""
     shares, world = world.size, with_sharers(world)
     if world.size == 1:
         return
@@ -76,14 +76,20 @@ def check_ranks_agree(dataset: Any, order: Indices | None, world: World, *, refu
     mine = size, length, digest(order), digest(subsets)
     sizes, lengths, orders, parts = zip(*world.gather(mine), strict=True)
     if len(set(sizes)) > 1:
-        raise InputError(f"The ranks' datasets have {[*sizes]} examples. {_WHOLE}")
+        raise InputError(f"The ranks' datasets have {[*sizes]} examples. {_GIVE_ALL_EXAMPLES}")
     if len(set(orders)) > 1:
         add_up = any(abs(length * count - size) < count for count in (shares, world.size))
         if refuse and (len(set(lengths)) > 1 or add_up):
             raise InputError(
                 f"order gives each rank its own share of the {size} examples, {[*lengths]}, so "
-                f"only a part of them would be used. {_WHOLE}"
+                f"only a part of them would be used. {_GIVE_ALL_EXAMPLES}"
             )
-        warn(f"order differs between the ranks, so an epoch skips and repeats examples. {_WHOLE}")
+        warn(
+            "order differs between the ranks, so an epoch skips and repeats examples. "
+            f"{_GIVE_ALL_EXAMPLES}"
+        )
     if len(set(parts)) > 1:
-        warn(f"Each rank has another Subset, of which an epoch uses only a part. {_WHOLE}")
+        warn(
+            "Each rank has another Subset, of which an epoch uses only a part. "
+            f"{_GIVE_ALL_EXAMPLES}"
+        )

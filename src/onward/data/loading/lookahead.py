@@ -9,6 +9,8 @@ Load = Callable[[], Microbatches]
 
 
 class Lookahead:
+    """Iterates over steps, and can fetch the next one early."""
+
     def __init__(self, steps: Steps) -> None:
         self._steps = steps
         self._next: StepData | Exception | None = None

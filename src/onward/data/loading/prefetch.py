@@ -79,4 +79,6 @@ def prefetched(steps: Steps, device: torch.device) -> Steps:
         load_next()
         while upcoming:
             following = upcoming.pop()
-            yield raise_later(following) if isinstance(following, Exception) else following
+            if isinstance(following, Exception):
+                raise following
+            yield following

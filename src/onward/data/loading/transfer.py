@@ -14,7 +14,7 @@ _INLINE_BYTES = 128 * 1024
 
 
 def to_worker(value: Any) -> bytes:
-    """A queue would pickle in a thread of its own, where a failure leaves the job waiting."""
+    """Pickle it now. A queue would do so in a thread, where a failure leaves the job waiting."""
     file = io.BytesIO()
     _ByValue(file, pickle.HIGHEST_PROTOCOL).dump(value)
     return file.getvalue()

@@ -7,7 +7,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from onward.data.batching import LoadRequest, Microbatch, StepData, Steps, raise_later
+from onward.data.batching import LoadRequest, Microbatch, StepData, Steps
 from onward.data.loading.fetch import Fetcher
 from onward.data.loading.transfer import to_worker
 from onward.data.loading.workers import worker_results
@@ -37,7 +37,9 @@ def loaded_by_workers(steps: Steps, fetcher: Fetcher, workers: int, *, pin: bool
     with closing(steps), worker_results(work, messages(), workers, pin=pin) as results:
         while waiting:
             following = waiting.popleft()
-            yield raise_later(following) if isinstance(following, Exception) else following
+            if isinstance(following, Exception):
+                raise following
+            yield following
 
 
 def _message(request: LoadRequest | None) -> bytes:

@@ -25,7 +25,7 @@ from onward.processes import SIGNALS, die_with_parent
 from onward.torchutil.private import end_workers
 
 BATCHES_AHEAD = 4
-"""For each worker."""
+"""How many batches each worker loads in advance."""
 _PATIENCE_SECONDS = (2, 4, 8, 16, None)
 
 
@@ -82,7 +82,7 @@ def _spawned(
 
 
 class _Work:
-    """To a DataLoader it is a dataset."""
+    """The work in the form of a dataset, for a DataLoader. Its indices are the messages."""
 
     def __init__(self, work: Any) -> None:
         self._work = work

@@ -40,15 +40,18 @@ class Mixture:
 
     @property
     def sources(self) -> Mapping[str, Any]:
+        """The datasets and inner mixtures by name, read-only."""
         return MappingProxyType(self._sources)
 
     @property
     def weights(self) -> Mapping[int, Mapping[str, int]]:
-        """By stage, in whole numbers. They can't be changed, since positions follow from them."""
+        """Each stage's weights as whole numbers, by the example at which the stage begins. They are
+        read-only, since the examples at all positions follow from them."""
         return MappingProxyType({at: MappingProxyType(shares) for at, shares in self._stages})
 
     def locate(self, position: int, seed: int = 0) -> tuple[str, int]:
-        """The source and the index in it of the example at `position`, in a run with that seed."""
+        """Which example a run with that seed meets at `position`: the name of its source, and its
+        index there. A source of an inner mixture has a name such as "technical/code"."""
         return self._draws(seed).locate(whole_number(position, "A position", 0))
 
     def __getitem__(self, position: int) -> Any:

@@ -14,7 +14,7 @@ from onward.data.loading.fetch import StreamFetcher
 from onward.data.loading.workers import BATCHES_AHEAD
 from onward.data.spec import Data
 from onward.data.streams import stretches
-from onward.data.streams.place import History, Position, history_of
+from onward.data.streams.place import Position, ReadHistory, history_of
 from onward.data.streams.reader import StreamReader
 from onward.data.streams.shares import StreamShares
 from onward.data.streams.stretches import Stretches
@@ -27,26 +27,26 @@ class _Read(NamedTuple):
 
     items: list[Any]
     examples: int
-    """Over all ranks."""
+    """How many the step has on all ranks together."""
     passes: int
-    """The most of any rank."""
+    """The most passes that any rank makes."""
 
 
 class StreamFeed:
+    """It has IndexedFeed's methods. A position is an epoch, a step's index in that, and a state."""
+
     steps_per_epoch = None
     gives_host_tensors = False
 
     def __init__(self, data: Data, batching: Batching) -> None:
         self._data, self._stream, self._batching = data, data.dataset, batching
-        self.fetcher, self._shares = (
-            StreamFetcher(data, batching),
-            StreamShares(data, batching.world),
-        )
+        self.fetcher = StreamFetcher(data, batching)
+        self._shares = StreamShares(data, batching.world)
         self.workers = 0 if data.transform is None else batching.workers
         self._reader = StreamReader(
             data, training=batching.training, note_failure=self._note_failure
         )
-        self._history = history_of(data) if batching.training else History()
+        self._history = history_of(data) if batching.training else ReadHistory()
         self._history.make_room(BATCHES_AHEAD * self.workers)
         state, is_iterator = self._reader.state, isinstance(self._stream, Iterator)
         self._one_shot = batching.training and is_iterator and not state.complete
@@ -85,7 +85,7 @@ class StreamFeed:
         return {}
 
     def origin_of_fork(self, parent: Mapping[str, Any], step: int, position: Any) -> Any:
-        """For going on at `step` of a run that had the identity `parent`, at its `position`."""
+        """The `Batching.origin` of a fork at `step` and `position`. `parent` is an identity."""
         if not (position and self.has_the_examples_of(parent, step)):
             return None
         if position["index"] and parent.get("shuffle_buffer") != self._data.shuffle_buffer:

@@ -12,7 +12,7 @@ _MOST_OBJECTS, _MOST_ENTRIES = 100_000, 2_000
 
 
 def streams_inside(*roots: Any) -> list[Any]:
-    """Those that `roots` reach, by attributes, containers, closures or their code's globals."""
+    """The Hugging Face streams that `roots` reach, by attributes, items, closures or globals."""
     if (module := sys.modules.get("datasets.iterable_dataset")) is None:
         return []
     found, waiting, seen = [], deque(roots), {id(root) for root in roots}

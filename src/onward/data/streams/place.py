@@ -35,7 +35,7 @@ class StreamState:
             stream.restart_on_stop_iteration = False
 
     def look_for_shuffle_buffer(self, iterator: Any = None) -> None:
-        """Again once there is an `iterator`, since a stream may build its source only then."""
+        """Call this again with the `iterator`, since a stream may build its source only then."""
         if not self.complete:
             return
         sources = hugging_face.streams_inside(self._stream, iterator)
@@ -74,7 +74,7 @@ class StreamState:
             self._loaded = False
 
 
-class History:
+class ReadHistory:
     """How far fits in this process have read a stream. Without a run folder, nothing else knows."""
 
     def __init__(self) -> None:
@@ -89,7 +89,7 @@ class History:
         """Whether a read of an iterator was given up, which ends a generator for good."""
 
     def make_room(self, steps_ahead: int) -> None:
-        """For a feed whose workers read that much further ahead."""
+        """Keep more steps, for a feed whose workers read that much further ahead."""
         if (self.recent.maxlen or 0) < (steps := _STEPS_KEPT + steps_ahead):
             self.recent, self.reads = deque(self.recent, steps), deque(self.reads, steps + 1)
 
@@ -99,14 +99,14 @@ class History:
         self.reads.clear()
 
 
-_histories: dict[int, History] = {}
+_histories: dict[int, ReadHistory] = {}
 
 
-def history_of(data: Data) -> History:
+def history_of(data: Data) -> ReadHistory:
     """It lasts as long as the stream, or, where that can't be watched, as long as its Data."""
     owner = data.dataset if type(data.dataset).__weakrefoffset__ else data
     if id(owner) not in _histories:
-        _histories[id(owner)] = History()
+        _histories[id(owner)] = ReadHistory()
         weakref.finalize(owner, _histories.pop, id(owner))
     return _histories[id(owner)]
 

@@ -23,9 +23,12 @@ _STEPS_BETWEEN_COPIES = 32
 
 @dataclass(frozen=True)
 class _Copy:
+    """A copy of the stream's state, and where the stream stood when it was taken."""
+
     index: int
-    """That of the next step in the epoch."""
+    """The index of the next step in the epoch."""
     read: int
+    """How many examples of the epoch had been read."""
     exhausted: bool
     state: Any
 

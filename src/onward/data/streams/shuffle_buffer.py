@@ -18,7 +18,8 @@ _LONGEST_DELAY = 2  # in buffers
 
 class ShuffleBuffer:
     def __init__(self, size: int, key: int, given: int = 0) -> None:
-        """One that has `given` examples out already holds None for those that it had then."""
+        """A buffer that resumes after it has `given` that many examples holds None for those that
+        it held then. They leave during the steps that a resume reads again and drops."""
         self.size, self._key = size, key
         self.read = given and given + size
         self._oldest = max(self.read - (_LONGEST_DELAY + 2) * size, 0)

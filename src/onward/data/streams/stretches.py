@@ -15,6 +15,7 @@ from onward.data.ramp import Ramp
 
 
 def after_fork(parent: Mapping[str, Any], step: int, position: Mapping[str, Any]) -> Any:
+    """The origin of a fork at `step`: the parent's stretches so far in this epoch, if any."""
     epoch, index, sizes = position["epoch"], position["index"], Ramp.of(parent)
     stretches = [part for part in parent.get("origin", ()) if part["epoch"] == epoch]
     first = step - index + (stretches[-1]["until"] if stretches else 0)
@@ -28,6 +29,8 @@ def after_fork(parent: Mapping[str, Any], step: int, position: Mapping[str, Any]
 
 
 class Stretches:
+    """The batching of each step of one epoch, by the step's index in the epoch."""
+
     def __init__(self, now: Batching, epoch: int, first_step: int) -> None:
         self.epoch, self._ends, self._batchings = epoch, list[int](), list[Batching]()
         for part in now.origin or ():

@@ -22,14 +22,15 @@ _SCAN_TOKENS = 2**22
 
 
 class Documents(Dataset[torch.Tensor]):
-    """The documents in token files, as int64 tensors that include their end token. The end of a
-    shard ends a document too.
+    """A dataset of the documents in token files, to pass to `Packed`.
+
+    Each is an int64 tensor that includes its end token. The end of a file ends a document too.
 
     Args:
         paths: a `.bin` or `.npy` file, a folder of them, a glob, or a list of those.
         end_token: the id that ends a document. Files from `write_tokens` record theirs, and where
             it occurs. Other files are read through once to find it.
-        dtype: of raw files; uint16 by default.
+        dtype: the type of the tokens in raw files; uint16 by default.
     """
 
     def __init__(self, paths: Paths, *, end_token: int | None = None, dtype: Any = None) -> None:
@@ -54,10 +55,11 @@ class Documents(Dataset[torch.Tensor]):
         return torch.from_numpy(self.read(index))
 
     def lengths(self) -> NDArray[np.int64]:
+        """The number of tokens in each document. This reads none of them."""
         return np.concatenate([np.diff(bounds) for bounds in self._bounds])
 
     def read(self, index: int, start: int = 0, stop: int | None = None) -> NDArray[np.int64]:
-        """A part of a document, without reading the rest of it."""
+        """The tokens of a document from `start` to `stop`, without reading the rest of it."""
         index = operator.index(index)
         if not -self._count <= index < self._count:
             raise IndexError(f"There is no document {index:,} among {self._count:,}.")

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset, default_collate
+from torch.utils.data import Dataset, default_collate
 
 from onward.checks import whole_number
+from onward.data.kinds import is_indexed
 from onward.data.tokens.best_fit import plan_rows
 from onward.data.tokens.sequences import for_reading, lengths_of, read_piece
 from onward.errors import InputError, some
@@ -24,8 +25,9 @@ _NO_CACHE = ()
 
 
 class Packed(Dataset[dict[str, Any]]):
-    """Rows of `length` tokens. Only a document that is longer than a row is split, and each of its
-    pieces then counts as a document.
+    """A dataset of rows of `length` tokens, each of which holds as many documents as fit.
+
+    Only a document that is longer than a row is split, and each piece then counts as a document.
 
     A row has `input_ids`, `position_ids` (from 0 in each document), `labels` (not shifted; -100 at
     a document's first token and in the padding), `seq_idx` (which of the row's documents a token
@@ -86,8 +88,10 @@ class Packed(Dataset[dict[str, Any]]):
 
     @staticmethod
     def check_model(model: nn.Module) -> None:
-        """Raise an InputError unless `model(**batch)` keeps documents apart. It is for a causal
-        language model of transformers, before that is compiled or sharded."""
+        """Raise an `InputError` unless `model(**batch)` keeps a row's documents apart.
+
+        Pass a causal language model of transformers, before it is compiled or sharded.
+        """
         if _depends_on_other_document(model):
             raise InputError(
                 f"This {type(model).__name__} lets a document see those before it in its row: it "
@@ -103,8 +107,7 @@ def _check_indexed(documents: Any) -> None:
             f"Pass the documents themselves, not a {type(documents).__name__} of "
             f"{some(map(repr, documents))}."
         )
-    is_indexed = hasattr(documents, "__len__") and hasattr(documents, "__getitem__")
-    if not is_indexed or isinstance(documents, IterableDataset):
+    if not is_indexed(documents):
         raise InputError(
             "Packing needs every length in advance, so the documents must have __len__ and "
             f"__getitem__. A {type(documents).__name__} can go into a list, or into token files."

@@ -44,14 +44,16 @@ def write_tokens(
     overwrite: bool = False,
     on_progress: Callable[[int], object] | None = None,
 ) -> Written:
-    """Tokenize text or JSON Lines into a folder for `Tokens` and `Documents`. The folder appears
-    only when it is whole.
+    """Tokenize text or JSON Lines into a folder of token files, for `Tokens` and `Documents`.
+
+    The folder appears only when it is whole. The result has the numbers of `tokens`, `documents`
+    and `shards` that were written, their `dtype`, and the `end_token`.
 
     Args:
         paths: a file, a folder, a glob, or a list of those. `.jsonl`, `.ndjson` and `.json` are
             JSON Lines, anything else is text, and either may end in `.gz`.
         folder: where to write.
-        tokenizer: one of transformers, or its name or folder.
+        tokenizer: a tokenizer of transformers, or its name or folder.
         field: which field of a JSON line holds the document.
         split: what a document is in a text file: the "file", a "paragraph" or a "line".
         end_token: the id that follows each document; the tokenizer's `eos_token_id` by default.
@@ -122,9 +124,10 @@ def _load(tokenizer: Any) -> Any:
 
 
 def load_tokenizer(name: PathLike, *, option: str = "tokenizer") -> Any:
-    """From the Hugging Face Hub or a folder, without running any code that comes with it.
+    """Load a tokenizer of transformers, without running any code that comes with it.
 
-    `option` is what an error calls the setting that `name` came from.
+    `name` is its name on the Hugging Face Hub, or a folder. If loading fails, the `InputError`
+    tells the user to check the setting called `option`.
     """
     with needs_extra("recipes"):
         from transformers import AutoTokenizer

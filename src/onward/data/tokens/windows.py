@@ -18,13 +18,16 @@ from onward.errors import InputError
 
 
 class Tokens(Dataset[torch.Tensor]):
-    """Windows of `length` tokens, as int64 tensors. No window spans two shards, so the last tokens
-    of a shard are left out if they don't fill one.
+    """A dataset of windows of `length` tokens in token files, as int64 tensors.
+
+    The files are memory-mapped. No window spans two of them, so the last tokens of a file are left
+    out if they don't fill one.
 
     Args:
         paths: a `.bin` or `.npy` file, a folder of them, a glob, or a list of those.
         length: the tokens in a window.
-        dtype: of raw files; uint16 by default. A file that records its dtype must agree with it.
+        dtype: the type of the tokens in raw files; uint16 by default. A file that records its
+            dtype must agree with it.
         stride: the distance between the starts of two windows; `length` by default.
     """
 

@@ -67,9 +67,8 @@ def other_kind(saved: Group, now: Group, optimizer: Any) -> str | None:
         return f"it has no {some(lacking)}"
     decays = plain(saved.get("weight_decay")) or plain(now.get("weight_decay"))
     if decays and _DECOUPLED in saved and saved[_DECOUPLED] != now.get(_DECOUPLED):
-        return "its weight decay is " + (
-            "AdamW's" if saved[_DECOUPLED] else "Adam's, not decoupled"
-        )
+        kind = "AdamW's" if saved[_DECOUPLED] else "Adam's, not decoupled"
+        return f"its weight decay is {kind}"
     # Each of these needs a tensor that is made at the first step or never.
     for key in ("amsgrad", "centered", *(["momentum"] if "centered" in known else [])):
         if now.get(key) and not saved.get(key):

@@ -71,7 +71,7 @@ class _Target:
         self._live = live  # Keeps the ids from being used again.
 
     def prefixes(self) -> list[str]:
-        """Those under which the model has all its parameters, if only by a tie."""
+        """The prefixes under which the model has all its parameters, if only by a tie."""
         covered: dict[str, set[int]] = {"": set()}
         for name in self.parameters:
             for prefix in _prefixes_of(name):
@@ -186,13 +186,7 @@ def _choose(foreign: Foreign, trials: list[_Trial], target: _Target) -> _Trial:
         )
     best = max(fitting, key=lambda trial: trial.found)
     # One module may have been saved under two names.
-    rivals = {
-        frozenset(
-            identity_of(trial.match.weights[name]) for name in trial.match.names.values()
-        ): trial
-        for trial in fitting
-        if trial.found == best.found
-    }
+    rivals = {_tensors_taken(trial.match): trial for trial in fitting if trial.found == best.found}
     if len({trial.saved_prefix for trial in rivals.values()}) > 1:
         prefixes = [trial.saved_prefix for trial in rivals.values()]
         raise CheckpointError(
@@ -201,6 +195,10 @@ def _choose(foreign: Foreign, trials: list[_Trial], target: _Target) -> _Trial:
             f"load_weights(nn.ModuleDict({{{prefixes[0].partition('.')[0]!r}: model}}), path)."
         )
     return best
+
+
+def _tensors_taken(match: Match) -> frozenset[Hashable]:
+    return frozenset(identity_of(match.weights[name]) for name in match.names.values())
 
 
 def _hint_at_base_model(nearest: _Trial, target: _Target) -> str:
