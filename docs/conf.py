@@ -5,20 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from sphinx.application import Sphinx
+from sphinx.ext.napoleon import Config, GoogleDocstring
 
 import onward
 
 project = "Onward"
 release = onward.__version__
-extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["myst_parser", "sphinx.ext.autodoc"]
 
 myst_heading_anchors = 4  # The same anchors as a forge gives the headings.
-smartquotes = False  # It would turn the -- of a flag into a dash.
+smartquotes_action = "D"  # Only dashes, since a quoted word is often a string to type.
 highlight_language = "none"
 
 default_role = "code"  # Docstrings quote code in single backticks, as Markdown does.
 autodoc_default_options = {"members": True}
-napoleon_use_ivar = True
+autodoc_inherit_docstrings = False  # Or each callback would repeat the hooks.
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 python_use_unqualified_type_names = True
@@ -52,14 +53,30 @@ def _unlink_folders(app: Sphinx, page: str, text: list[str]) -> None:
     text[0] = _LOCAL_LINK.sub(lambda link: link[1 if (here / link[2]).is_dir() else 0], text[0])
 
 
-def _escape_bars(
+def _convert_docstring(
     app: Sphinx, kind: str, name: str, obj: Any, options: Any, lines: list[str]
 ) -> None:
-    """In a docstring, |x| is an absolute value, where Sphinx would look for a substitution."""
-    lines[:] = [re.sub(r"(`.*?`)|\|", lambda found: found[1] or r"\|", line) for line in lines]
+    if kind == "module":  # The page introduces it in place of its first line.
+        del lines[:1]
+    # |x| is an absolute value here, where Sphinx would look for a substitution.
+    escaped = [re.sub(r"(`.*?`)|\|", lambda found: found[1] or r"\|", line) for line in lines]
+    # As an extension, napoleon would take what precedes an attribute's first colon for its type.
+    lines[:] = GoogleDocstring(escaped, Config(napoleon_use_ivar=True)).lines()
+
+
+def _tidy_signature(
+    app: Sphinx, kind: str, name: str, obj: Any, options: Any, signature: str | None, returns: str
+) -> tuple[str, str] | None:
+    if signature is None:
+        return None
+    if "**given" in signature:  # A config's check of its keys. The keys have a page of their own.
+        return "(**keys)", returns
+    # Sphinx can't parse a signature in which a default has such a repr.
+    return re.sub(r"<factory>|<function \S+>", "...", signature), returns
 
 
 def setup(app: Sphinx) -> None:
     app.connect("include-read", _rebase_links)
     app.connect("source-read", _unlink_folders)
-    app.connect("autodoc-process-docstring", _escape_bars)
+    app.connect("autodoc-process-docstring", _convert_docstring)
+    app.connect("autodoc-process-signature", _tidy_signature)

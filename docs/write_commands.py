@@ -1,6 +1,7 @@
 """Writes reference/commands.md from the commands' own help. Run it after changing one."""
 
 import inspect
+import re
 import textwrap
 from enum import Enum
 from pathlib import Path
@@ -80,10 +81,11 @@ def _label(parameter: Any) -> str:
 
 
 def _meaning(parameter: Any) -> str:
+    text = re.sub(r"--[\w-]+|\w+\.\w+=\S*\w", r"`\g<0>`", parameter.help)  # flags and overrides
     if not isinstance(parameter.default, Enum):
-        return parameter.help
+        return text
     *others, last = (f"`{choice}`" for choice in type(parameter.default))
-    return f"{parameter.help} One of {', '.join(others)} and {last}."
+    return f"{text} One of {', '.join(others)} and {last}."
 
 
 def _default(parameter: Any) -> str:
