@@ -12,8 +12,11 @@ __all__ = ["whole_number"]
 def whole_number(
     value: Any, name: str, least: int = 1, most: int | None = None, *, hint: str = ""
 ) -> int:
-    """`value` as an int, or else an InputError that calls it `name`. `hint` names what else it may
-    be, as in ' or null'. A float such as 1e5 counts, since that is how people write large ones."""
+    """Return `value` as an int from `least` to `most`, or raise an `InputError` about `name`.
+
+    A float such as 1e5 counts, since that is how people write large numbers. `hint` is added to
+    the message, to say what else the value may be, as in " or null".
+    """
     whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
     if whole and not isinstance(value, bool):
         number = int(value)

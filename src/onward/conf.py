@@ -1,4 +1,4 @@
-"""The configs: keyword-only dataclasses, checked when built. See docs/reference/config.md."""
+"""The configs: keyword-only dataclasses, checked when built."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -14,6 +14,7 @@ Cadence = int | str
 
 # As a Hydra default this is an interpolation; as a Python default, __post_init__ resolves it.
 _FOLLOW = "${.rec_results_freq}"
+_REQUIRED = "???"  # Hydra's mark for a value that must be given
 _FOLLOWERS = (
     "rec_validation_freq",
     "rec_inference_freq",
@@ -67,8 +68,11 @@ class NTKConf(_Checked):
     """Weighting of physics constraints by the traces of their neural tangent kernels."""
 
     use_ntk: bool = False
+    """Whether to weight the constraints in this way."""
     run_freq: int | str = 1000
+    """The cadence at which the weights are renewed."""
     save_name: str | None = None
+    """A name for a file with the history of the weights."""
 
     def __post_init__(self) -> None:
         self._check_type(bool, "true or false", "use_ntk")
@@ -78,48 +82,93 @@ class NTKConf(_Checked):
 
 @dataclass(kw_only=True)
 class TrainingConf(_Checked):
-    """How long a run is, what a step covers, and when things are due."""
+    """How long a run is, what a step covers, and when things are due.
+
+    Pass every key by name. An unknown key or a bad value raises an `InputError`.
+
+    A cadence is a number of steps, or the word "epoch". Something is due after every step that is
+    a multiple of its cadence, and after the last step.
+    """
 
     max_steps: int = 10000
+    """The length of the whole run, over all restarts. Raise it to continue a finished run."""
     max_epochs: int | None = None
+    """The length in epochs. When it is given, it decides in place of `max_steps`."""
     batch_size: int = 32
+    """The most examples that one forward pass sees."""
     grad_agg_freq: int = 1
+    """The number of batches in a step, over all ranks."""
     grad_agg_schedule: dict[Any, Any] = field(default_factory=dict)
+    """Later values of `grad_agg_freq`. With `{1000: 8}`, a step has 8 batches once 1,000 steps are
+    done."""
 
     rec_results_freq: int | str = 1000
+    """The default of the other four `rec_` cadences, which follow it until they are set."""
     rec_validation_freq: int | str = _FOLLOW
+    """The cadence of validation."""
     rec_inference_freq: int | str = _FOLLOW
+    """The cadence at which recorders write predictions."""
     rec_monitor_freq: int | str = _FOLLOW
+    """The cadence at which monitors are recorded."""
     rec_constraint_freq: int | str = _FOLLOW
+    """The cadence at which a training batch is written with its targets and predictions."""
     print_stats_freq: int | str = 100
+    """The cadence at which training's figures go to the console."""
     summary_freq: int | str = 1000
+    """The cadence at which training's figures go to the log, as means since the last time."""
 
     save_network_freq: int | str = 1000
+    """The cadence of checkpoints."""
     save_every_minutes: float | None = None
+    """Also save when this long has passed since the last save."""
     save_in_background: bool = True
+    """Let training wait only for a copy of the state in memory, and not for the disk."""
     keep_checkpoints: int = 3
+    """How many of the newest checkpoints to keep. The best is kept as well."""
     keep_every: int | None = None
+    """Also save at each multiple of this many steps, and never prune those checkpoints."""
     save_frozen_once: bool = False
+    """Store the parameters that don't train once for the run, and not in each checkpoint."""
     best_metric: str | None = None
+    """A logged key. Each step with a new best value of it is saved. By default it is the stop
+    criterion's metric."""
     best_mode: str = "min"
+    """Whether the best value of `best_metric` is its "min" or its "max"."""
     time_limit_minutes: float | None = None
+    """After this long, save and exit with code 143. It counts anew at each start."""
     hang_timeout_minutes: float | None = None
+    """With no progress for this long, write every rank's stacks and exit with code 124."""
     collective_timeout_minutes: float | None = None
+    """How long a rank waits for the others. None keeps the default process group's timeout."""
 
     amp: bool = False
+    """Run the loss function under autocast, on a CPU too."""
     amp_dtype: str = "float16"
+    """The precision for `amp`: "float16", which brings loss scaling, or "bfloat16"."""
     amp_init_scale: float = 65536.0
+    """The first loss scale under float16."""
     ntk: NTKConf = field(default_factory=NTKConf)
+    """How the constraints of a physics problem are weighted."""
     grad_clip_max_norm: float | None = None
+    """Clip the step's gradient to this norm, as torch's `clip_grad_norm_` does."""
     monitor_grad_clip: bool = True
+    """When clipping, log the norm before it as `train/grad_norm`."""
 
     seed: int = 0
+    """Seeds the initial weights (through `setup`), the shuffle, and every batch, pass and hook."""
     num_workers: int = 0
+    """The number of processes that load data. No result depends on it."""
     device: str = "auto"
+    """A name such as "cuda:1", or "auto" for a GPU if there is one and the CPU otherwise."""
     deterministic: bool = False
+    """On a GPU, use only kernels that repeat bit for bit, in the whole process."""
     rank_invariant: bool = False
+    """Compute the same bits on any number of ranks up to `grad_agg_freq`."""
     on_nonfinite: str = "stop"
+    """What a NaN or infinite loss or gradient does: "stop" raises a `NonFiniteError`, and "skip"
+    leaves the update out."""
     skip_steps: list[int] = field(default_factory=list)
+    """Steps that use up their examples and make no update."""
 
     # The cadences that follow rec_results_freq. As an InitVar it is no config key, and yet
     # dataclasses.replace() hands it on.
@@ -142,8 +191,8 @@ class TrainingConf(_Checked):
         self.skip_steps = [whole_number(step, "Each of skip_steps") for step in self.skip_steps]
         self._check_schedule()
         self._check_positive("amp_init_scale")
-        timeouts = ("time_limit_minutes", "hang_timeout_minutes", "collective_timeout_minutes")
-        for key in ("grad_clip_max_norm", "save_every_minutes", *timeouts):
+        timeouts = ("hang_timeout_minutes", "collective_timeout_minutes")
+        for key in ("grad_clip_max_norm", "save_every_minutes", "time_limit_minutes", *timeouts):
             if getattr(self, key) is not None:
                 self._check_positive(key)
         switches = ("amp", "monitor_grad_clip", "save_in_background", "save_frozen_once")
@@ -179,14 +228,17 @@ class TrainingConf(_Checked):
 
 @dataclass(kw_only=True)
 class VariationalTraining(TrainingConf):
-    """Training on weak forms: which test functions, and how to integrate."""
+    """A `TrainingConf` for physics problems in weak form: which test functions, and how to
+    integrate."""
 
-    test_function: str = "???"  # Hydra's mark for a required value
+    test_function: str = _REQUIRED
+    """The family of test functions, such as "legendre". It is required."""
     use_quadratures: bool = False
+    """Integrate by Gauss–Legendre quadrature instead of Monte Carlo."""
 
     def __post_init__(self, _following: dict[str, Any] | None) -> None:
         super().__post_init__(_following)
-        if self.test_function == "???":
+        if self.test_function == _REQUIRED:
             raise InputError('VariationalTraining needs test_function, such as "legendre".')
         self._check_type(str, 'the name of a family, such as "legendre"', "test_function")
         self._check_type(bool, "true or false", "use_quadratures")
@@ -194,14 +246,24 @@ class VariationalTraining(TrainingConf):
 
 @dataclass(kw_only=True)
 class StopCriterionConf(_Checked):
-    """Stop when `metric` has not improved by more than `min_delta` for `patience` steps."""
+    """Stop when `metric` has not improved by more than `min_delta` for `patience` steps.
+
+    Pass it to the `Trainer` as `stop`. A run that has stopped stays stopped, until it is started
+    with a changed criterion.
+    """
 
     metric: str | None = None
+    """A logged key, such as `validation/loss`. None turns the criterion off."""
     min_delta: float | None = None
+    """A score must beat the best by more than this, in absolute terms. None means 0."""
     patience: int = 50000
+    """How long to wait for a better score, in steps and not in checks."""
     mode: str = "min"
+    """Whether the best score is the "min" or the "max"."""
     freq: int | str = 1000
+    """The cadence of the checks: a number of steps, or the word "epoch"."""
     strict: bool = False
+    """Raise an error, instead of warning, if `metric` should have been logged and wasn't."""
 
     def __post_init__(self) -> None:
         self._check_type(str | None, "a logged key such as validation/loss", "metric")
@@ -242,7 +304,7 @@ def as_training_conf(conf: Any) -> TrainingConf:
 
 
 def as_stop_conf(conf: Any) -> StopCriterionConf:
-    """The same for the stop criterion, where None means none."""
+    """`conf`, checked. None stands for a run without a stop criterion."""
     checked: StopCriterionConf = _checked({} if conf is None else conf, StopCriterionConf)
     return checked
 

@@ -67,13 +67,13 @@ class DivergenceWarning(OnwardWarning):
 
 
 def warn(message: str, category: type[OnwardWarning] = OnwardWarning) -> None:
-    """Warn once for the whole job: every rank reaches the same warnings."""
+    """Give a warning on rank 0 only, so that one which every rank reaches is shown once."""
     if os.environ.get("RANK", "0") == "0":
         warnings.warn(shown(message), category, stacklevel=2)
 
 
 def tell(message: str) -> None:
-    """A notice that is no warning, from any thread. It keeps out of what a command prints."""
+    """Print a notice from any thread. It goes to stderr, to stay out of a command's output."""
     with suppress(OSError, ValueError):
         print(shown(message), file=sys.stderr, flush=True)
 
@@ -82,7 +82,7 @@ _names: dict[str, str] = {}
 
 
 def shown(text: object) -> str:
-    """With each local copy called by the name that the user knows it by."""
+    """`text`, with the path of each local copy of a stored run replaced as `known_as` says."""
     text = str(text)
     for path, name in [*_names.items()]:
         text = text.replace(path, name)
@@ -91,7 +91,8 @@ def shown(text: object) -> str:
 
 @contextmanager
 def known_as(path: os.PathLike[str], name: str) -> Iterator[None]:
-    """Within the block, messages say `name` for `path`. A WriteError is about the disk itself."""
+    """Within the block, messages say `name` for `path`. A `WriteError` keeps the path, since it is
+    about the local disk."""
     _names[os.fspath(path)] = name
     try:
         yield
@@ -124,7 +125,7 @@ def collecting_changes(*, intended: bool = False) -> Iterator[list[str]]:
 
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest right name, or else all of them."""
+    """A sentence for a message, which offers the `known` name nearest to `wrong`, or else all."""
     names = sorted(known)
     if nearest := difflib.get_close_matches(wrong, names, n=1):
         return f"Did you mean {nearest[0]!r}?"
@@ -132,7 +133,7 @@ def suggest(wrong: str, known: Iterable[str]) -> str:
 
 
 def some(names: Iterable[object], most: int = 5) -> str:
-    """The first few of `names`, for a message."""
+    """At most `most` of `names` for a message, as in "a, b, c and 4 more"."""
     texts = [str(name) for name in names]
     more = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + more
@@ -140,7 +141,8 @@ def some(names: Iterable[object], most: int = 5) -> str:
 
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
-    """Turn a failed import inside the block into the command that installs the extra."""
+    """Turn a missing module inside the block into a `MissingExtraError`, whose message has the
+    command that installs Onward's `extra`."""
     try:
         yield
     except ModuleNotFoundError as error:

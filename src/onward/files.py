@@ -17,7 +17,7 @@ UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOT
 
 
 def cache_folder() -> Path:
-    """`ONWARD_CACHE`, or else the user's cache folder."""
+    """The folder that the variable `ONWARD_CACHE` names, or else Onward's in the user's cache."""
     from platformdirs import user_cache_path
 
     return Path(os.environ.get("ONWARD_CACHE") or user_cache_path("onward")).expanduser().absolute()
@@ -25,7 +25,7 @@ def cache_folder() -> Path:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Name `path` and the cause when the block fails to write."""
+    """Turn an `OSError` inside the block into a `WriteError` that names `path` and the cause."""
     try:
         yield
     except OnwardError:
@@ -67,7 +67,11 @@ def write_file(path: Path, chunks: Iterable[bytes | memoryview], *, flush: bool 
 
 
 def replace_file(path: Path, chunks: Iterable[bytes | memoryview], *, flush: bool = True) -> None:
-    """Write beside `path`, then rename, so that no reader ever sees half a file."""
+    """Make `chunks` the content of the file at `path`, so that no reader ever sees half of it.
+
+    The file is written beside `path` and then renamed. Missing folders are made. With
+    `flush=False` it doesn't wait for the disk, so the content may not survive a power cut.
+    """
     draft = path.with_name(f".{path.name}.draft")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +84,7 @@ def replace_file(path: Path, chunks: Iterable[bytes | memoryview], *, flush: boo
 
 @contextmanager
 def replace_folder(path: Path) -> Iterator[Path]:
-    """Gives an empty folder to fill, which takes the place of `path` when the block succeeds."""
+    """Give the block an empty folder to fill, which replaces `path` when the block succeeds."""
     draft = draft_of(path)
     remove(draft)
     with writing(path):

@@ -1,7 +1,7 @@
 """The contract between a model that writes text and whoever asks it to.
 
-`Job.generate(requests)` gets one batch of Requests, with the model in eval mode and gradients off.
-It yields Chunks as the text appears, those of different requests in any order. A request's texts
+`Job.generate(requests)` gets one batch of requests, with the model in eval mode and gradients off.
+It yields chunks as the text appears, those of different requests in any order. A request's texts
 join up to its sample, and its last chunk, and no other, has a `finish_reason`. All randomness
 comes from each request's own `seed`, so that a sample doesn't depend on the rest of its batch.
 """
@@ -30,10 +30,12 @@ class Request:
 
     Args:
         id: names the request in its chunks.
+        prompt: the text to go on from, or to answer.
         max_tokens: the most tokens to add to the prompt.
         temperature: divides the logits. At 0 the likeliest token is taken.
         top_k: draw only from this many of the likeliest tokens.
         top_p: then draw only from the fewest tokens that hold this much of the probability.
+        seed: decides all of this sample's random draws.
     """
 
     id: int
@@ -70,7 +72,9 @@ class Usage:
     """A request's tokens so far, without padding."""
 
     prompt_tokens: int
+    """The number of tokens in the prompt."""
     completion_tokens: int
+    """The number of tokens that the model has written."""
 
 
 @dataclass(frozen=True)
@@ -78,9 +82,11 @@ class Chunk:
     """More text for the request `id`. `InferStats.update` takes it as it is."""
 
     id: int
+    """That of the request."""
     text: str
+    """What is new since the request's last chunk."""
     usage: Usage | None = None
-    """At least on the last chunk."""
+    """The request's tokens so far. At least its last chunk has them."""
     finish_reason: str | None = None
     """On the last chunk: "stop" if the model ended the text, or "length" if a limit did."""
     is_reply: bool = False
@@ -88,6 +94,7 @@ class Chunk:
 
 
 Generate = Callable[[Sequence[Request]], Iterable[Chunk]]
+"""The type of `Job.generate`: it takes one batch of requests, and yields their chunks."""
 
 
 class _Job(Protocol):
@@ -99,7 +106,11 @@ class _Job(Protocol):
 
 @torch.no_grad()  # On a generator, this gives the caller its own grad mode back between chunks.
 def stream(job: _Job, requests: Iterable[Request], batch_size: int = 8) -> Iterator[Chunk]:
-    """Run `job.generate` on the requests, `batch_size` at a time, and hold it to the contract."""
+    """Yield the chunks that `job.generate` writes for the requests, `batch_size` at a time.
+
+    The model is in eval mode meanwhile, with gradients off. A `generate` that breaks the contract
+    of this module raises an `InputError`.
+    """
     if job.generate is None:
         raise InputError(
             "This model writes no text: its Job has no `generate`. "

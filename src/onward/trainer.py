@@ -11,8 +11,9 @@ from typing import Any
 
 from onward.callbacks.base import Callback
 from onward.callbacks.dispatch import check_callbacks, hooks_apart
+from onward.callbacks.inbox import Inbox
 from onward.callbacks.metric import check_sets_are_known
-from onward.callbacks.run import Inbox, Run
+from onward.callbacks.run import Run
 from onward.conf import StopCriterionConf, TrainingConf, as_stop_conf, as_training_conf
 from onward.data.conflicts import check_against_config
 from onward.data.spec import as_data, as_finite_data, as_named_data
@@ -45,9 +46,10 @@ from onward.torchutil.optimizers import by_name, turns_of
 
 @dataclass(frozen=True)
 class Result:
-    """How a run ended."""
+    """How a run ended. `Trainer.fit` returns it."""
 
     step: int
+    """The number of steps completed."""
     metrics: dict[str, float]
     """The latest value of each logged key."""
     best: float | None
@@ -55,6 +57,7 @@ class Result:
     reason: str
     """One of "max_steps", "max_epochs", "stop_criterion" and "callback"."""
     best_step: int | None = None
+    """The step that had the `best` value."""
 
 
 class Trainer:
@@ -63,14 +66,17 @@ class Trainer:
     Args:
         state: the model, its optimizer and whatever else is saved.
         loss_fn: `loss_fn(model, batch)`, or a dict of them with the optimizers' keys.
-        data: a dataset, a DataLoader or a Mixture, or `Data` for more control.
-        validation: the same, or a dict of them by name.
-        run_dir: the run folder, or a URL such as s3://bucket/run. Without one, nothing is written.
+        data: a dataset, a `DataLoader` or a `Mixture`, or `Data` for more control.
+        conf: the length of the run, the size of a step, and when things are due.
+        run_dir: the run folder, or a URL such as `s3://bucket/run`. With None, nothing is written.
+        validation: the data to validate on, or a dict of such sets by name.
+        callbacks: objects whose hooks are called during the fit, in this order.
         stop: when to stop early.
+        loggers: what gets a copy of the log, such as TensorBoard.
         init_from: a run, a checkpoint or a weights file that a new run takes its weights from.
         fork_from: a run or a checkpoint that a new run goes on from, with all of its state.
         config: further sections for the run folder's `config.yaml`.
-        data_mesh: for a tensor-parallel model, the DeviceMesh over which the data is divided.
+        data_mesh: for a tensor-parallel model, the `DeviceMesh` over which the data is divided.
     """
 
     def __init__(
@@ -112,7 +118,11 @@ class Trainer:
             refuse_what_cannot_work(state, self.conf, data_world())
 
     def fit(self) -> Result:
-        """Train to the end. On a signal or at the time limit, save and raise SystemExit."""
+        """Train to the end, from the newest checkpoint in `run_dir` if there is one.
+
+        On a signal or at the time limit, this saves and raises `SystemExit`. The same command then
+        resumes the run.
+        """
         job_start, self._job_start = self._job_start or time.monotonic(), None
         with (
             slurm.as_job(),
@@ -125,7 +135,11 @@ class Trainer:
         return Result(self.state.step, dict(fit.log.latest), best.value, reason, best.step)
 
     def validate(self, data: Any = None) -> dict[str, float]:
-        """Score the model as it is now, on `data` or the validation sets. Nothing is written."""
+        """Score the model as it is now, on `data` or else on the validation sets.
+
+        Returns the figures by their keys in the log, such as `validation/loss`. Nothing is
+        written. Call it on every rank.
+        """
         if data is None and self._validation is None:
             raise InputError("There is nothing to validate on: pass data, or validation=...")
         inbox, sets = Inbox(), self._validation if data is None else as_named_data(data)
@@ -136,9 +150,10 @@ class Trainer:
         return metrics | logged
 
     def predict(self, data: Any, fn: LossFn | None = None) -> list[Any]:
-        """`fn(model, batch)`, by default the loss function's "outputs", for each batch of `data`.
+        """Return `fn(model, batch)` for each batch of `data`, in eval mode and without gradients.
 
-        Every rank gets all of them, on the CPU and in the dataset's order.
+        Without `fn`, it returns the loss function's "outputs". Every rank gets all of them, on the
+        CPU and in the dataset's order.
         """
         function = None if fn is None else self._plan().loss("", fn)
         with self._evaluator(Inbox()) as evaluator:
@@ -150,7 +165,7 @@ class Trainer:
         Nothing is written, so the run may be live, and afterwards the state is as it was.
         """
         with self._on_its_ranks(), static_shapes():
-            return redo_step(self._plan(), step, _go_on)
+            return redo_step(self._plan(), step, _run_loop)
 
     @contextmanager
     def _on_its_ranks(self) -> Iterator[None]:
@@ -177,7 +192,7 @@ class Trainer:
 
     @contextmanager
     def _evaluator(self, inbox: Inbox) -> Iterator[Evaluator]:
-        """One that stands apart from any fit, even from one whose callback asks for it."""
+        """An evaluator that leaves any fit alone, even the one whose callback has asked for it."""
         plan, state = self._plan(), self.state
         progress, world = Progress(state, plan.conf.max_steps), World.on_host()
         run = Run(state, plan.conf, plan.device, world, plan.run_dir, progress, inbox)
@@ -191,7 +206,7 @@ class Trainer:
 
 def _train(fit: Fit) -> str:
     """Take the run from where it stands to its end, and return the reason for that."""
-    _go_on(fit)
+    _run_loop(fit)
     progress = fit.progress
     assert progress.reason is not None
 
@@ -207,7 +222,8 @@ def _train(fit: Fit) -> str:
     return progress.reason
 
 
-def _go_on(fit: Fit) -> None:
+def _run_loop(fit: Fit) -> None:
+    """Close the step that the run stands at, and take the rest. A replay runs this too."""
     progress, agenda = fit.progress, Agenda(_tasks(fit), fit.plan, fit.progress)
     unfinished = progress.tasks_done is not None  # It had to leave during this step's validation.
     if not unfinished:
@@ -238,7 +254,7 @@ def _take_steps(fit: Fit, agenda: Agenda) -> None:
             attempt.end_lap("data")
 
             if state.step + 1 in conf.skip_steps:
-                result = fit.stepper.pass_over()
+                result = fit.stepper.skip_step()
             else:
                 result = fit.stepper.step(microbatches, data.examples, fit.review)
             del microbatches
@@ -264,7 +280,7 @@ def _take_steps(fit: Fit, agenda: Agenda) -> None:
                     attempt.start_lap()
             except Exception:
                 with suppress(Exception):  # The first error is the one to report.
-                    _keep_the_line(fit)
+                    _write_line_after_error(fit)
                 raise
 
 
@@ -308,7 +324,7 @@ def _tasks(fit: Fit) -> list[Task]:
     def show() -> None:
         fit.console.training(fit.windows.take("console"))
 
-    def keep() -> None:
+    def save_milestone() -> None:
         if conf.keep_every and fit.run.step % conf.keep_every == 0:  # The last step is due too.
             fit.log.milestones.append(fit.run.step)
             fit.checkpointer.request()
@@ -323,7 +339,7 @@ def _tasks(fit: Fit) -> list[Task]:
         tasks.append(Task("stop_criterion", "stop.freq", partial(_check_criterion, fit)))
     if fit.plan.run_dir is not None:
         tasks.append(Task("save", "conf.save_network_freq", fit.checkpointer.request))
-        tasks.append(Task("milestone", "conf.keep_every", keep))
+        tasks.append(Task("milestone", "conf.keep_every", save_milestone))
     return tasks
 
 
@@ -366,9 +382,9 @@ def _flush_logs(fit: Fit, figures: Mapping[str, float] | None = None) -> dict[st
     return values
 
 
-def _keep_the_line(fit: Fit) -> None:
-    """A callback may end a run by raising, as Optuna's pruning does. The other ranks may not be
-    listening any more, so this takes only what one rank knows."""
+def _write_line_after_error(fit: Fit) -> None:
+    """Write the step's line although a callback has raised, as Optuna's pruning does. The other
+    ranks may not be listening any more, so this takes only what one rank knows."""
     fit.figures.settle()
     summary_is_due = fit.run.due(fit.run.conf.summary_freq) and fit.windows.has_figures("summary")
     figures = _summary(fit) if summary_is_due and fit.world.size == 1 else {}

@@ -3,12 +3,15 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from onward.callbacks.base import Callback
-from onward.callbacks.run import Inbox, Run
+from onward.callbacks.inbox import Inbox
+from onward.callbacks.run import Run
+from onward.callbacks.scorer import Scorer
 from onward.errors import InputError, some, suggest, warn, warn_of_change
+from onward.state.inventory import is_onwards
 from onward.torchutil import rng
 
 # A hook's place in this list is part of its seed: add new ones at the end.
@@ -45,17 +48,6 @@ def check_callbacks(callbacks: Iterable[Any]) -> list[Any]:
 def _overrides(callback: Any, name: str) -> bool:
     hook = getattr(callback, name, None)
     return hook is not None and getattr(hook, "__func__", None) is not getattr(Callback, name)
-
-
-class Scorer(Callback):
-    """A callback that can serve `Trainer.validate()` and keep the run's own figures apart."""
-
-    def set_aside(self, run: Run, *, in_hook: bool) -> AbstractContextManager[None]:
-        """Surrounds that validation, which is called from a hook, or else outside any fit."""
-        raise NotImplementedError
-
-    def note_loading(self, run: Run) -> None:
-        """The next step's data is about to be loaded, ahead of `on_batch_start`."""
 
 
 _under_way: list[tuple[str, Any, Mapping[str, Any]]] = []
@@ -110,12 +102,10 @@ class Hooks:
         """The callbacks, by the names under which their states are saved."""
         return self._callbacks
 
-    def has_users(self, name: str) -> bool:
+    def is_overridden_by_user(self, name: str) -> bool:
         """Whether a callback other than Onward's own has this hook."""
-        having = (
-            type(callback) for callback in self._callbacks.values() if _overrides(callback, name)
-        )
-        return any(not kind.__module__.startswith("onward.") for kind in having)
+        callbacks = self._callbacks.values()
+        return any(_overrides(it, name) and not is_onwards(type(it)) for it in callbacks)
 
     def seed(self, name: str, place: int = 0) -> None:
         # Alike on all ranks, so that a hook which perturbs the weights keeps the replicas equal.
@@ -133,14 +123,14 @@ class Hooks:
                     _under_way.pop()
 
     def collect_states(self, *, trial: bool = False) -> dict[str, dict[str, Any]]:
-        """Each callback's state. A trial asks stand-ins, so that none counts it as a save."""
+        """Each callback's state. A trial asks copies of them, so that none counts it as a save."""
         self.seed("on_checkpoint_save")
         logged, self._inbox.logged = self._inbox.logged, {}
         states: dict[str, dict[str, Any]] = {name: {} for name in self._callbacks}
         try:
             for name, callback in self._callbacks.items():
                 if _overrides(callback, "on_checkpoint_save"):
-                    asked = _stand_in(callback) if trial else callback
+                    asked = _shallow_copy(callback) if trial else callback
                     asked.on_checkpoint_save(self._run, states[name])
         finally:
             dropped, self._inbox.logged = self._inbox.logged, logged
@@ -155,7 +145,7 @@ class Hooks:
                 continue
             if name in states:
                 callback.on_checkpoint_load(self._run, states[name])
-            elif not type(callback).__module__.startswith("onward.physics."):  # A Problem's own
+            elif not _comes_with_a_problem(callback):
                 warn_of_change(
                     f"The callback {name} is new since the checkpoint, so it starts afresh."
                 )
@@ -165,7 +155,13 @@ class Hooks:
             )
 
 
-def _stand_in(callback: Any) -> Any:
+def _comes_with_a_problem(callback: Any) -> bool:
+    """A physics Problem adds callbacks by itself, and a later release may add more. The user has
+    changed nothing then. This goes by name, since this layer can't import that one."""
+    return type(callback).__module__.startswith("onward.physics.")
+
+
+def _shallow_copy(callback: Any) -> Any:
     twin = copy.copy(callback)
     for name, value in getattr(twin, "__dict__", {}).items():
         if isinstance(value, list | dict | set):

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from onward.callbacks.dispatch import Scorer
 from onward.callbacks.run import Run
+from onward.callbacks.scorer import Scorer
 from onward.errors import InputError, suggest, warn
 from onward.metrics.aside import set_states_aside
 from onward.metrics.best import Best
 from onward.metrics.direction import compute_with_directions
-from onward.metrics.foreign import Direct, feeder_for, torchmetrics_in
+from onward.metrics.foreign import Feeder, feeder_for, torchmetrics_in
 from onward.metrics.scalars import as_scalar
 
 
@@ -22,8 +22,10 @@ class MetricCallback(Scorer):
     Args:
         metric: its `update` gets the outputs; a tuple is spread over the arguments, and a dict
             over the keywords.
-        name: a metric with several values logs `<name>_<key>`, and a vector `<name>_<index>`.
+        name: the last part of the logged key. A metric with several values logs `<name>_<key>`,
+            and a vector `<name>_<index>`.
         select: picks from the outputs what to pass instead.
+        prefix: what the logged keys begin with.
         scale: multiplies the values, for example by the targets' standard deviation.
         mode: whether the best value, logged at the end as `<prefix>/best_<name>`, is the "min"
             or the "max". By default a torchmetrics metric says which, and gets no best value if
@@ -50,7 +52,7 @@ class MetricCallback(Scorer):
         self._mode, self.validation_set = mode, validation_set
         self._best: dict[tuple[str, str], Best] = {}
         """By the set, and the value's name."""
-        self._feeder = Direct(metric)
+        self._feeder = Feeder(metric)
 
     @contextmanager
     def set_aside(self, run: Run, *, in_hook: bool) -> Iterator[None]:

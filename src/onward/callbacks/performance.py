@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from onward.callbacks.dispatch import Scorer
 from onward.callbacks.run import Run
+from onward.callbacks.scorer import Scorer
 from onward.distributed import World
 from onward.distributed.mesh import data_world
 from onward.errors import InputError

@@ -19,13 +19,20 @@ from onward.runfolder.media import Media, check_name
 from onward.state.progress import PendingUpdate, Progress
 from onward.state.train_state import TrainState
 
-__all__ = ["Inbox", "Run"]
-
 MAX_TEXT_CHARACTERS = 2**24
 
 
 class Run:
-    """What a callback may know about the run and ask of it. The attributes are for reading."""
+    """What a callback may know about the run and ask of it. Every hook gets it as `run`.
+
+    Attributes:
+        state: the `TrainState`, with the model and the optimizer.
+        conf: the `TrainingConf`. A callback may change some of its keys, such as the cadences.
+        device: the device that this rank trains on.
+        run_dir: the run folder, or None. For a run in object storage, its local working folder.
+        rank: this process's rank, counted from 0.
+        world_size: the number of ranks.
+    """
 
     def __init__(
         self,
@@ -48,12 +55,12 @@ class Run:
 
     @property
     def max_steps(self) -> int | None:
-        """None under `max_epochs` where they can't be counted in advance, as a stream's can't."""
+        """The run's length in steps. None if it is given in epochs of unknown length."""
         return self._progress.max_steps
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """None unless all epochs are known to have the same number."""
+        """The number of steps in an epoch. None unless all epochs are known to have the same."""
         return self._progress.steps_per_epoch
 
     @property
@@ -63,12 +70,12 @@ class Run:
 
     @property
     def examples(self) -> int:
-        """In this step, over all ranks; in `on_validation_step`, in that batch."""
+        """The number of examples in this step, over all ranks, or in a validation step's batch."""
         return self._progress.examples
 
     @property
     def weight(self) -> Scalar:
-        """Their total "weight", such as their tokens. It may be a tensor on the GPU."""
+        """The total "weight" of the `examples`, such as their tokens. It may be a GPU's tensor."""
         return self._progress.weight
 
     @property
@@ -78,7 +85,11 @@ class Run:
 
     @property
     def update(self) -> PendingUpdate:
-        """The update that is about to be made. Only `on_before_update` has one."""
+        """The update that is about to be made. Only `on_before_update` has one.
+
+        Its `loss` is the step's mean and its `gradient_norm` the 2-norm of `.grad`, both over all
+        ranks. Its `name` is the loss's key, where there are several.
+        """
         if (update := self._progress.pending_update) is None:
             raise InputError("run.update exists only in on_before_update.")
         return update
@@ -90,10 +101,12 @@ class Run:
 
     @property
     def ends_epoch(self) -> bool:
+        """Whether the step just completed was the last of its epoch."""
         return self._progress.ends_epoch
 
     @property
     def is_last_step(self) -> bool:
+        """Whether the run ends with the step just completed."""
         return self._progress.reason is not None
 
     def due(self, cadence: Cadence) -> bool:
@@ -119,21 +132,21 @@ class Run:
             self._inbox.logged[key] = as_scalar(number, f"The logged value {key!r}")
 
     def log_image(self, name: str, image: Any) -> None:
-        """Add an image to this step, as results/images/NAME/step-NNNNNNNNN.png.
+        """Add an image to this step, as `results/images/NAME/step-NNNNNNNNN.png`.
 
         It is a PIL image, a matplotlib figure, or a tensor or an array: H×W, C×H×W, H×W×C, or a
-        batch, which becomes a grid. Floats in [0, 1] and integers in [0, 255] keep their
+        batch, which becomes a grid. Floats from 0 to 1 and integers from 0 to 255 keep their
         brightness, and any other range is stretched. Rank 0's image is the one that is kept.
 
-        Like a text or a histogram, it goes the way of a logged number: it belongs to the same
-        step, reaches the loggers with it, and is dropped or rewound where that is.
+        Images, texts and histograms reach the loggers with the step's numbers, and a resume
+        rewinds them with the log.
         """
         check_name("image", name)
         content = encode_image(image, f"The image {name!r}")
         self._inbox.logged["image", name] = Media("image", name, content)
 
     def log_text(self, name: str, text: str) -> None:
-        """Add rank 0's text to this step, as results/texts/NAME/step-NNNNNNNNN.txt."""
+        """Add rank 0's text to this step, as `results/texts/NAME/step-NNNNNNNNN.txt`."""
         check_name("text", name)
         if not isinstance(text, str):
             raise InputError(f"The text {name!r} must be a str, not {type(text).__name__}.")
@@ -145,7 +158,7 @@ class Run:
         self._inbox.logged["text", name] = Media("text", name, content)
 
     def log_histogram(self, name: str, values: Any) -> None:
-        """Add a histogram to this step, as results/histograms/NAME/step-NNNNNNNNN.json.
+        """Add a histogram to this step, as `results/histograms/NAME/step-NNNNNNNNN.json`.
 
         `values` is a tensor, an array or a list, of any shape. Rank 0's are counted, or all of a
         sharded tensor's, which every rank must then log.
@@ -159,10 +172,10 @@ class Run:
             self._inbox.logged["histogram", name] = Media("histogram", name, content)
 
     def write_result(self, name: str, content: str | bytes) -> Path | None:
-        """Write a file for this step: "samples.txt" becomes results/samples/step-NNNNNNNNN.txt.
+        """Write a file for this step: `samples.txt` becomes `results/samples/step-NNNNNNNNN.txt`.
 
         It appears whole or not at all, and a resume rewinds it with the log. Only rank 0 writes,
-        and only with a run folder. It gets the path, and otherwise the result is None.
+        and only with a run folder. Returns the path, or None if nothing was written.
         """
         if not isinstance(content, str | bytes):
             raise InputError(f"The result {name!r} must be str or bytes, not {type(content)}.")
@@ -173,7 +186,8 @@ class Run:
         return path
 
     def skip(self) -> None:
-        """Leave this step's update out, on every rank. Its examples are used up all the same."""
+        """In `on_before_update`, leave this step's update out, on every rank. Its examples are used
+        up all the same."""
         if self._progress.pending_update is None:
             raise InputError("run.skip() works only in on_before_update.")
         self._inbox.skip_requested = True
@@ -184,5 +198,5 @@ class Run:
 
 
 def data_origin(run: Run) -> Any:
-    """For Onward's own callbacks, which may load a step's examples again."""
+    """Where a fork's data began, for those of Onward's callbacks that load examples again."""
     return run._progress.data_origin

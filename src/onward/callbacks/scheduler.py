@@ -19,15 +19,15 @@ from onward.torchutil.optimizers import by_name, turns_of
 class LRSchedulerCallback(Callback):
     """Makes a scheduler at the start of the fit, steps it, and saves its state.
 
+    If the scheduler's `step` requires the epoch or the step, it gets the number completed.
+    The rate is logged as `train/lr`.
+
     Args:
         make: `make(optimizer)` or `make(optimizer, run)` returns the scheduler.
         interval: step it after each "epoch", or after each "step" whose update was applied.
         metric: instead, step it with each logged value of this key, as a plateau scheduler needs.
         optimizer: which one: its key in a dict of them, or its place in a list. By default, each
             optimizer in a list gets a scheduler of its own.
-
-    If the scheduler's `step` requires the epoch or the step, it gets the number completed.
-    The rate is logged as `train/lr`.
     """
 
     def __init__(
@@ -49,7 +49,7 @@ class LRSchedulerCallback(Callback):
 
     @property
     def scheduler(self) -> Any:
-        """None until the fit starts. Of several, the first."""
+        """The scheduler that `make` returned, or the first of several. None before the fit."""
         stepped = self._schedules[0].scheduler if self._schedules else None
         return stepped.scheduler if isinstance(stepped, Counted) else stepped
 
@@ -79,8 +79,9 @@ class LRSchedulerCallback(Callback):
         return Schedule(optimizer, scheduler, run.max_steps, fresh=True)
 
     def join_fork(self, run: Run, updates: int, saved: Mapping[str, Any] | None) -> list[Optimizer]:
-        """A schedule counts from the start of the first run, which was `updates` ago. `saved` is
-        this callback's state in the parent. Returns the optimizers that it schedules."""
+        """Onward calls this when a fork starts, since a schedule counts from the start of the first
+        run, which was `updates` ago. `saved` is this callback's state in the parent. Returns the
+        optimizers that it schedules."""
         done = {"step": updates, "epoch": run.epoch + run.ends_epoch}.get(self._interval or "", 0)
         for schedule in self._schedules:
             if saved is not None and self._interval_in(saved) == self._interval:
@@ -137,6 +138,7 @@ class CosineSchedule(LRSchedulerCallback):
         period: the updates in a cycle, after which the rate restarts from the top. By default
             there is one cycle, which ends with the run.
         period_mult: each cycle is this many times as long as the one before.
+        optimizer: which optimizer to schedule, as for `LRSchedulerCallback`.
     """
 
     def __init__(

@@ -20,7 +20,7 @@ class SpikeGuard(Callback):
     Args:
         window: how many of the last applied updates to compare with.
         sigmas: a spike lies this many of their standard deviations above the highest of them.
-        warmup: how many it must have seen before it judges.
+        warmup: how many updates it must have seen before it leaves one out.
         patience: after this many spikes in a row, it takes the new level for normal, and warms up
             again. Otherwise a lasting change in the data would end all training.
     """

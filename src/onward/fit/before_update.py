@@ -1,10 +1,10 @@
 """The hook `on_before_update`, as the step's review."""
 
 from onward.callbacks.dispatch import Hooks
-from onward.callbacks.run import Inbox
+from onward.callbacks.inbox import Inbox
 from onward.distributed import World
 from onward.state.progress import Progress
-from onward.step.review import Review, Reviewed
+from onward.step.review import Review, ReviewedUpdate
 from onward.step.tally import Verdict
 
 
@@ -13,7 +13,7 @@ def review_by_callbacks(
 ) -> Review | None:
     """None if no callback has the hook, so that the step pays nothing for it."""
 
-    def review(update: Reviewed) -> bool:
+    def review(update: ReviewedUpdate) -> bool:
         if update.tally.verdict is not Verdict.APPLY:
             return True  # There is no update to ask about, and the verdict stands.
         progress.pending_update, inbox.skip_requested = update, False

@@ -15,7 +15,7 @@ from onward.fit.facts import setting_of
 from onward.fit.mirror import Mirror
 from onward.fit.next_data import NextData
 from onward.fit.run_state import RunState
-from onward.fit.step_trace import NoTrace
+from onward.fit.step_trace import Trace
 from onward.runfolder.folder import RunFolder
 from onward.state.saved_ranks import note_data_ranks
 from onward.state.sections import buffer_names, capture_modules, untrained_tensors
@@ -27,7 +27,7 @@ _Copy = tuple[Contents, Callable[[], object]]
 
 
 class Checkpointer:
-    """For a run without a folder, which saves nothing. Every rank calls every method."""
+    """This one saves nothing, and serves a run without a folder. Every rank calls every method."""
 
     def __init__(self) -> None:
         self.requested = False
@@ -39,7 +39,7 @@ class Checkpointer:
         return False
 
     def raise_failure(self) -> None:
-        """For when any rank `has_failed`."""
+        """Raise the error on every rank, once any of them `has_failed`."""
 
     def request(self) -> None:
         """Have the step saved once its other tasks are done."""
@@ -59,7 +59,7 @@ class Checkpointer:
         """Until the last save is on disk. If it failed, this raises its error."""
 
     def finish(self) -> None:
-        """The same, and for a run in object storage until all of it is there."""
+        """As `wait`, and for a run in object storage until all of it is there."""
 
 
 class FolderCheckpointer(Checkpointer):
@@ -69,7 +69,7 @@ class FolderCheckpointer(Checkpointer):
         mirror: Mirror,
         run_state: RunState,
         next_data: NextData,
-        trace: NoTrace,
+        trace: Trace,
         attempt: AttemptTracker,
         exempt: frozenset[str],
         resumed: Checkpoint | None,
@@ -134,7 +134,7 @@ class FolderCheckpointer(Checkpointer):
 
     def save(self) -> None:
         super().save()
-        self.wait()  # There is one snapshot.
+        self.wait()  # The last save may still be reading the one snapshot.
         run = self._run_state.run
         with self._attempt.timing("saving"):
             contents, copied = self._held or self._capture()
@@ -161,7 +161,9 @@ class FolderCheckpointer(Checkpointer):
         if conf.save_frozen_once:
             self._run_state.world.on_first(self._folder.lock.check)
             self._run_state.world.on_all(lambda: self._frozen.store(contents))
-        return contents, self._snapshots.take(contents) if conf.save_in_background else bool
+        if conf.save_in_background:
+            return contents, self._snapshots.take(contents)
+        return contents, lambda: None
 
     def _write(self, contents: Contents, copied: Callable[[], object]) -> None:
         folder, world, conf = self._folder, self._world, self._run_state.run.conf

@@ -31,7 +31,7 @@ from onward.step.tensor_parallel import TensorParallelLoss, whole
 from onward.torchutil.tree import detach, to_device
 
 # A GPU is never this many batches behind, so reading older ones doesn't wait.
-_MOST_UNREAD = 1024
+_MOST_DEFERRED = 1024
 _validations = count(1)
 
 Load = Callable[[Callable[[], Any]], Any]
@@ -118,9 +118,9 @@ class Evaluator:
             return _Round(microbatch, step_data.batches < batching.batches, batching, feed)
 
         def rounds() -> Iterator[_Round]:
-            while (turn := load(next_round)) is not None:
+            while (round_ := load(next_round)) is not None:
                 liveness.beat()
-                yield turn
+                yield round_
 
         with ExitStack() as stack:
             stack.enter_context(closing(steps))
@@ -142,36 +142,38 @@ class Evaluator:
     def _score(self, name: str, data: Data, load: Load) -> dict[str, float]:
         hooks, batching, number = self._hooks, self._batching, next(_validations)
         means = (OrderedMeans if batching.rank_invariant else BatchMeans)()
-        unread = deque[tuple[int, Measured]]()
+        deferred = deque[tuple[int, Measured]]()
 
         def read(*, leaving: int) -> None:
-            while len(unread) > leaving:
-                offset, measured = unread.popleft()
+            while len(deferred) > leaving:
+                offset, measured = deferred.popleft()
                 measured.add_to(means.of_batch(offset))
 
         with self._rounds(data, load) as rounds:
             hooks.call("on_validation_start")
             with self._isolation.checking() as first:
-                for turn in rounds:
-                    offset = turn.microbatch.offset if turn.microbatch is not None else 0
-                    place = (self._state.step, number, offset) if turn.size else invariance.TRIAL
-                    first.note(turn.microbatch)
+                for round_ in rounds:
+                    offset = round_.microbatch.offset if round_.microbatch is not None else 0
+                    place = (self._state.step, number, offset) if round_.size else invariance.TRIAL
+                    first.note(round_.microbatch)
                     with invariance.at_batch(place):
-                        first.note_result(results := self._validate_one(turn))
-                    unread += ((offset, measured) for measured in results)
-                    read(leaving=_MOST_UNREAD)
+                        first.note_result(results := self._validate_one(round_))
+                    deferred += ((offset, measured) for measured in results)
+                    read(leaving=_MOST_DEFERRED)
         read(leaving=0)
         prefix = f"validation/{name}/" if name else "validation/"
         return {prefix + key: value for key, value in means.take(batching.world).items()}
 
-    def _validate_one(self, turn: _Round) -> list[Measured]:
-        results = turn.run(lambda batch: [loss.measure(batch, turn.size) for loss in self._losses])
+    def _validate_one(self, round_: _Round) -> list[Measured]:
+        results = round_.run(
+            lambda batch: [loss.measure(batch, round_.size) for loss in self._losses]
+        )
         if self._hooks.overridden["on_validation_step"]:
-            self._show_to_callbacks(turn, results)
+            self._show_to_callbacks(round_, results)
         return [result.measured for result in results or ()]
 
-    def _show_to_callbacks(self, turn: _Round, results: list[Output]) -> None:
-        if (microbatch := turn.microbatch) is None or not turn.size:
+    def _show_to_callbacks(self, round_: _Round, results: list[Output]) -> None:
+        if (microbatch := round_.microbatch) is None or not round_.size:
             if idle.size_if_needed():
                 raise InputError(
                     "on_validation_step communicates with the other ranks, but this one has no "
@@ -182,7 +184,7 @@ class Evaluator:
         named = {loss.name: _plain(loss, result.outputs) for loss, result in pairs}
         batch, outputs = microbatch.batch, named.get("", named)
         weight = results[0].measured.weight_for_arithmetic()
-        with self._progress.showing_batch(turn.size, weight), turn.watched():
+        with self._progress.showing_batch(round_.size, weight), round_.watched():
             self._hooks.call("on_validation_step", batch, outputs, place=microbatch.offset)
 
     def predict(self, data: Data, function: Loss | None) -> list[Any]:
@@ -203,11 +205,11 @@ class Evaluator:
 
         mine = []
         with self._rounds(data, operator.call) as rounds:
-            for turn in rounds:
-                result = turn.run(compute)
-                if turn.microbatch is not None and turn.size:
+            for round_ in rounds:
+                result = round_.run(compute)
+                if round_.microbatch is not None and round_.size:
                     on_host = to_device(_plain(self._losses[0], result), torch.device("cpu"))
-                    mine.append((turn.microbatch.offset, on_host))
+                    mine.append((round_.microbatch.offset, on_host))
         everyone = [pair for pairs in self._batching.world.gather(mine) for pair in pairs]
         return [result for _, result in sorted(everyone, key=lambda pair: pair[0])]
 

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass
 
-from onward.fit.step_trace import NoTrace
+from onward.fit.step_trace import Trace
 from onward.fit.windows import Windows
 from onward.step.stepper import Stepper
 
 
 @dataclass(frozen=True)
 class Figures:
+    """Takes each step's figures from the stepper's backlog, once they have arrived."""
+
     stepper: Stepper
     windows: Windows
-    trace: NoTrace
+    trace: Trace
 
     def take_in(self, *, wait: bool = False) -> None:
         """Without `wait`, what a GPU hasn't computed yet is left for a later call."""

@@ -30,7 +30,7 @@ from onward.step.loss import Loss
 from onward.step.objective import Objective, StepJob, build_objective
 from onward.step.stepper import Stepper
 from onward.step.tensor_parallel import allow_plain_beside_parts
-from onward.torchutil.optimizers import by_name, parameters_of, turns_of
+from onward.torchutil.optimizers import by_name, parameters_of_all, turns_of
 from onward.weights.loading import load_weights_together
 
 
@@ -91,7 +91,7 @@ def _initialise_weights(plan: Plan, world: World) -> None:
     if plan.init_from is not None and plan.fork_from is None and state.step == 0:
         state.record.set(load_weights_together(state.model, plan.init_from))
     if world.size > 1:
-        held = [p for item in by_name(state.optimizer).values() for p in parameters_of(item)]
+        held = parameters_of_all(state.optimizer)
         modules, names = nn.ModuleList(replicated_modules(state).values()), plan.inventory().names
         unique = {id(p): p for p in (*modules.parameters(), *held)}
         parameters = {names.get(key, str(at)): p for at, (key, p) in enumerate(unique.items())}

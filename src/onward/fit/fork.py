@@ -104,7 +104,7 @@ class Fork:
             self._take_state_alone(checkpoint)
 
     def _take_state_alone(self, checkpoint: Checkpoint) -> None:
-        """save_checkpoint() doesn't note how the rates were built, so the script's hold."""
+        """The script's rates apply, since save_checkpoint() doesn't note how its own were built."""
         state = self._plan.state
         # Before the settings are noted, since it may put the groups in another order.
         Restore(checkpoint, self._world, self._plan.inventory).order_optimizers()
@@ -134,7 +134,7 @@ class Fork:
         differences = changes_between(
             *({k: it[k] for k in it if k in both} for it in (before, now))
         )
-        self._changes += map(_sentence, differences)
+        self._changes += map(_as_sentence, differences)
         if not goes_on:
             self._changes.append("The data is new, and begins with its first example.")
             self._note_best_so_far(loop["log"])
@@ -185,7 +185,7 @@ class Fork:
         loop = checkpoint.read("run")
         now = setting_of(run)
         moved = changes_of_setting(saved_setting(checkpoint, now), now, run.step)
-        self._changes += map(_sentence, moved)
+        self._changes += map(_as_sentence, moved)
         if (length := loop["progress"]["max_steps"]) not in (None, run.max_steps) and run.max_steps:
             self._changes.append(f"The run's length was {length} steps and is now {run.max_steps}.")
         if self._same_next_batch and "next_data" in checkpoint.sections():
@@ -245,5 +245,5 @@ def _without_origin(identity: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in identity.items() if key != "origin"}
 
 
-def _sentence(clause: str) -> str:
+def _as_sentence(clause: str) -> str:
     return f"{clause[0].upper()}{clause[1:]}." if clause.startswith("the ") else f"{clause}."

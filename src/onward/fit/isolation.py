@@ -22,6 +22,8 @@ def seed_batch(batching: Batching, offset: int) -> None:
 
 
 class NoIsolation:
+    """For a run without rank_invariant."""
+
     def each(self, rounds: Iterator[Round]) -> Iterator[Round]:
         return rounds
 
@@ -37,8 +39,8 @@ class Isolation(NoIsolation):
         """Some buffers change in eval mode too, such as those of a quantizer's observers."""
         buffers = replicated_buffers(self._state)
         before = buffers.copies()
-        for turn in rounds:
-            yield turn
+        for round_ in rounds:
+            yield round_
             buffers.put_back(before)
 
     def checking(self) -> AbstractContextManager[FirstBatch]:

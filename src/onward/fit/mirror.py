@@ -26,7 +26,7 @@ _LAST_PATIENCE_SECONDS = 30 * 60
 
 
 class Mirror:
-    """For a run that lives in its folder, or has none."""
+    """This one uploads nothing. It serves a run that lives in its folder, or has none."""
 
     shares_disk = True
     error: Exception | None = None
@@ -36,7 +36,7 @@ class Mirror:
             raise self.error
 
     def begin(self, state: TrainState, world: World) -> None:
-        """The start has put the folder in order."""
+        """Start uploading. Call this once the start has put the folder in order."""
 
     @contextmanager
     def saving(self, world: World) -> Iterator[None]:

@@ -44,7 +44,7 @@ class NextData:
         self._progress, self._data, self._can_go_back = progress, plan.data, feed.can_go_back
         self._settings, self._watching = settings, ExitStack()
         self._read_ahead = bool(feed.workers) or is_prefetched_on(plan.device)
-        self._hook_first = hooks.has_users("on_batch_start")
+        self._hook_first = hooks.is_overridden_by_user("on_batch_start")
         last = progress.max_steps
         if last is not None and plan.run_dir is not None and feed.can_go_back:
             last += 1  # A finished run may be given more steps.
@@ -133,8 +133,8 @@ class NextData:
 
 
 def _loading_may_change_state(plan: Plan, hooks: Hooks) -> bool:
-    """As a dataset does whose generator is among the extras. Once some of a step is loaded, the
-    step before it can then no longer be saved."""
+    """Whether loading may change what a checkpoint holds, as when a dataset's generator is among
+    the extras. Once some of a step is loaded, the step before it can then no longer be saved."""
     if any(not isinstance(extra, torch.nn.Module) for extra in plan.state.extras.values()):
         return True
     saving = [getattr(hook, "__self__", hook) for hook in hooks.overridden["on_checkpoint_save"]]

@@ -29,7 +29,7 @@ from onward.state.undo import undoing_changes
 from onward.status.run import STATUS
 from onward.step import gradients
 from onward.step.loss import LossFn
-from onward.step.review import Reviewed
+from onward.step.review import ReviewedUpdate
 from onward.step.tally import Tally
 from onward.storage.copies import local_run
 from onward.torchutil import rng
@@ -37,16 +37,16 @@ from onward.torchutil.optimizers import by_name
 from onward.torchutil.tree import copied_to_host
 
 
-def redo_step(plan: Plan, step: int, go_on: Callable[[Fit], None]) -> Replay:
-    """`go_on` is the loop. Every rank calls this, and gets the same result."""
+def redo_step(plan: Plan, step: int, run_loop: Callable[[Fit], None]) -> Replay:
+    """Every rank calls this, and gets the same result."""
     if (location := plan.url or plan.run_dir) is None:
         raise InputError("replay() redoes a step of the run in run_dir, and this Trainer has none.")
     step = whole_number(step, "The step to replay")
     with local_run(location, replace(STATUS, files=(*STATUS.files, "trace.bin"))) as folder:
-        return _redo_step(plan, folder, step, go_on)
+        return _redo_step(plan, folder, step, run_loop)
 
 
-def _redo_step(plan: Plan, folder: RunFolder, step: int, go_on: Callable[[Fit], None]) -> Replay:
+def _redo_step(plan: Plan, folder: RunFolder, step: int, run_loop: Callable[[Fit], None]) -> Replay:
     world, run_dir = World.on_host(), folder.path
     start = world.on_first(partial(find_start, folder, step, plan.state.step))
     checkpoint, watcher = None, _Watcher(step)
@@ -77,9 +77,9 @@ def _redo_step(plan: Plan, folder: RunFolder, step: int, go_on: Callable[[Fit], 
             differences = changes_of_setting(saved, now, fit.run.step) + fit.changes
         if step > first:
             fit.console.say(f"Redoing the steps {first} to {step}.")
-        watcher.follow(fit, go_on)
+        watcher.follow(fit, run_loop)
         row = world.on_first(partial(read_row, run_dir, step))
-        return watcher.result(fit, None if row is None else row.loss, differences)
+        return watcher.result(None if row is None else row.loss, differences)
 
 
 def _holders_of_state(plan: Plan) -> Iterator[Any]:
@@ -114,15 +114,15 @@ class _Watcher(Callback):
         watched.__wrapped__ = loss_fn  # type: ignore[attr-defined]  # so its state is found
         return watched
 
-    def follow(self, fit: Fit, go_on: Callable[[Fit], None]) -> None:
-        def review(update: Reviewed) -> bool:
+    def follow(self, fit: Fit, run_loop: Callable[[Fit], None]) -> None:
+        def review(update: ReviewedUpdate) -> bool:
             if self._begun:
                 self._note(update, fit)
             return fit.review is None or fit.review(update)
 
         self._fit = fit
         try:
-            go_on(replace(fit, review=review))
+            run_loop(replace(fit, review=review))
         except _Done:
             return
         except NonFiniteError:
@@ -136,18 +136,15 @@ class _Watcher(Callback):
 
     def on_batch_start(self, run: Run) -> None:
         if run.step + 1 == self._step:
-            position = self._fit.progress.position
-            self._begun, self._indices = (
-                True,
-                self._fit.feed.places(run.step, position, run.examples),
-            )
+            self._begun, position = True, self._fit.progress.position
+            self._indices = self._fit.feed.places(run.step, position, run.examples)
 
     def on_step_end(self, run: Run) -> None:
         if self._begun:
             self._updated = run.updated
             raise _Done
 
-    def _note(self, update: Reviewed, fit: Fit) -> None:
+    def _note(self, update: ReviewedUpdate, fit: Fit) -> None:
         update.tally.read()
         self._tallies[update.name], names = update.tally, fit.plan.inventory().names
         for parameter in update.parameters:
@@ -155,7 +152,7 @@ class _Watcher(Callback):
                 wide = gradient.to(torch.promote_types(gradient.dtype, torch.float64))
                 self._norms[names[id(parameter)]] = gradients.norm([wide], fit.run.device).item()
 
-    def result(self, fit: Fit, recorded: float | None, differences: list[str]) -> Replay:
+    def result(self, recorded: float | None, differences: list[str]) -> Replay:
         tallies, indices = self._tallies, self._indices
         mine = [
             (turn, offset, size, name, measured, data)

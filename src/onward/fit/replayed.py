@@ -14,8 +14,11 @@ class ReplayedBatch:
     """One forward and backward pass of a replayed step."""
 
     indices: list[int] | None
+    """Its share of the step's `indices`."""
     loss: float
+    """Its mean loss."""
     weight: float
+    """How many things that mean is over."""
     data: Any = field(repr=False)
     """The batch as the loss function got it, on the CPU."""
     name: str = ""
@@ -24,9 +27,10 @@ class ReplayedBatch:
 
 @dataclass(frozen=True)
 class Replay:
-    """A past step, taken again. `str()` gives a summary."""
+    """A past step, taken again by `Trainer.replay`. Print it for a summary."""
 
     step: int
+    """The step, as the log numbers it."""
     loss: float
     """The weighted mean over the step; of several losses, their sum. NaN if no pass ran."""
     indices: list[int] | None
@@ -37,6 +41,7 @@ class Replay:
     matches: bool | None
     """Whether the loss is the run's own, bit for bit. None if the run has no record of it."""
     batches: list[ReplayedBatch]
+    """Each pass of the step, over all ranks."""
     updated: bool
     """Whether the step's update was applied."""
     differences: list[str]

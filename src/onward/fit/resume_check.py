@@ -13,7 +13,7 @@ from onward.fit.divergence import CHANGED_DATA, Findings
 from onward.fit.facts import changes_of_setting, saved_setting, setting_of
 from onward.fit.next_data import NextData
 from onward.fit.run_state import RunState
-from onward.fit.step_trace import NoTrace, StepTrace
+from onward.fit.step_trace import StepTrace, Trace
 from onward.runfolder.trace import Row, TraceFile
 from onward.state.saved_ranks import saved_rank
 from onward.state.schedule import hyperparameters_of
@@ -28,11 +28,11 @@ def start_checks(
     attempt: AttemptTracker,
     say: Callable[[str], None],
     stack: ExitStack,
-) -> NoTrace:
+) -> Trace:
     """`announced` holds the warnings about what this resume does differently on purpose."""
     plan, run, world = run_state.plan, run_state.run, run_state.world
     if plan.run_dir is None or run_state.progress.reason is not None:
-        return NoTrace()
+        return Trace()
     findings, setting = Findings(attempt, plan.run_dir, plan.config), setting_of(run)
     moved, same_length = [], True
     if checkpoint is None:
@@ -49,7 +49,7 @@ def start_checks(
             on_change = partial(findings.diverged, run.step + 1, CHANGED_DATA)
             next_data.check(fingerprint, world, exactly=not moved, on_change=on_change)
     if world.rank != 0:
-        return NoTrace()
+        return Trace()
 
     def excuse(before: Row, now: Row) -> str:
         if before.rate != now.rate and not same_length:

@@ -79,7 +79,7 @@ class RunState:
             "on_fit_start, where run.step is the resumed step."
         )
         # At the run's end, a refusal would only lose its result.
-        if self.progress.reason is None and not self.hooks.has_users("on_fit_start"):
+        if self.progress.reason is None and not self.hooks.is_overridden_by_user("on_fit_start"):
             raise InputError(f"Step {self.run.step} can't be saved. {problem}")
         warn(problem)
         self.structure.accept(inventory)

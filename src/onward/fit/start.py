@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from onward.callbacks.dispatch import Hooks
-from onward.callbacks.run import Inbox, Run
+from onward.callbacks.inbox import Inbox
+from onward.callbacks.run import Run
 from onward.checkpoint.reader import Checkpoint
 from onward.data.batching import Batching
 from onward.data.feed import Feed
@@ -41,7 +42,7 @@ from onward.fit.plan import Plan
 from onward.fit.resume_check import start_checks
 from onward.fit.run_log import RunLog
 from onward.fit.run_state import RunState
-from onward.fit.step_trace import NoTrace
+from onward.fit.step_trace import Trace
 from onward.fit.stored_start import closing_mirror, open_stored_run
 from onward.fit.watchdog import watch_for_hangs
 from onward.fit.windows import Windows
@@ -76,7 +77,7 @@ class Fit:
     checkpointer: Checkpointer
     attempt: AttemptTracker
     interrupts: Interrupts
-    trace: NoTrace
+    trace: Trace
     figures: Figures
     review: Review | None
     fixed_keys: FixedKeys
@@ -139,9 +140,10 @@ def start_fit(
     evaluator = Evaluator(plan.losses(), batching, state, progress, hooks)
     log = RunLog(conf, plan.stop, *((folder, plan.loggers) if world.rank == 0 else (None, ())))
     resumed = checkpoint is not None
-    # As the script built them: a start from config.yaml must meet the same callbacks' changes.
+    # Before any callback changes the configs: a start from config.yaml will make those changes too.
     config = plan.as_config()
-    settings = DataSettings(plan.data) if folder and hooks.has_users("on_batch_start") else None
+    may_set_data = folder is not None and hooks.is_overridden_by_user("on_batch_start")
+    settings = DataSettings(plan.data) if may_set_data else None
     with collecting_changes(intended=fork is not None) as announced:
         run_state = bring_to_first_step(
             plan,
@@ -166,16 +168,18 @@ def start_fit(
     stack.callback(next_data.close)
     if fork is not None:
         fork.note_changes(run_state, announced, next_data)
-    attempt, exempt = AttemptTracker(state, None), frozenset[str]()
+    attempt, nonfinite_buffers = AttemptTracker(state, None), frozenset[str]()
     if folder is not None:
-        attempt, exempt = _take_over(folder, config, run_state, damaged, checkpoint, fork)
+        attempt, nonfinite_buffers = _begin_attempt(
+            folder, config, run_state, damaged, checkpoint, fork
+        )
     before_ending.append(partial(attempt.write, "running"))  # As after a kill, but up to date.
-    own = checkpoint if fork is None else None
+    own = checkpoint if fork is None else None  # A fork's checkpoint is its parent's.
     trace = start_checks(run_state, own, announced, next_data, attempt, console.say, stack)
     checkpointer = Checkpointer()
     if folder is not None:
         checkpointer = FolderCheckpointer(
-            folder, mirror, run_state, next_data, trace, attempt, exempt, checkpoint
+            folder, mirror, run_state, next_data, trace, attempt, nonfinite_buffers, checkpoint
         )
         checkpointer.requested = fork is not None
     log.loggers.call("start", run)
@@ -240,7 +244,7 @@ def _fork_if_asked(
     return Fork(plan, path, world)
 
 
-def _take_over(
+def _begin_attempt(
     folder: RunFolder,
     config: dict[str, Any],
     run_state: RunState,
@@ -248,7 +252,8 @@ def _take_over(
     checkpoint: Checkpoint | None,
     fork: Fork | None,
 ) -> tuple[AttemptTracker, frozenset[str]]:
-    """The first change to the folder, once the state has proved that it can be saved."""
+    """Make the first change to the folder, once the state has proved that it can be saved. Also
+    returns the names of the buffers that hold non-finite values by design."""
     run, trial = run_state.run, run_state.capture(trial=True)
     file: AttemptFile | None = None
     # Only rank 0 notes it. With rank_invariant, the others may have to send their shards.

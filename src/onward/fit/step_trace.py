@@ -17,8 +17,8 @@ _MAX_LAG_SECONDS = 1.0
 _MAX_LAG_SHARE = 1 / 16
 
 
-class NoTrace:
-    """For a run without a folder, and for every rank but 0."""
+class Trace:
+    """This one keeps nothing. It serves a run without a folder, and every rank but 0."""
 
     def add(self, figures: StepFigures) -> None: ...
 
@@ -27,7 +27,7 @@ class NoTrace:
     def note_save(self, conditions: Any) -> None: ...
 
 
-class StepTrace(NoTrace):
+class StepTrace(Trace):
     def __init__(
         self,
         file: TraceFile,

@@ -45,10 +45,15 @@ _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 
 
 class Metric(ABC):
-    """Declare states with `add_state`, change them in `update`, and read them in `compute`.
+    """The base class of metrics that are exact on any number of ranks.
 
-    Inside `compute`, each state is its reduction over the ranks of `group` (by default, all).
-    Afterwards it is this rank's own again, so `compute` changes nothing. Call it on every rank.
+    Declare states with `add_state`, change them in `update`, and read them in `compute`. Inside
+    `compute`, each state is its reduction over the ranks. Afterwards it is this rank's own again,
+    so `compute` changes nothing. Call it on every rank.
+
+    Args:
+        device: where to keep the states that are tensors. By default they aren't moved.
+        group: the process group to reduce over. By default, the ranks that divide the data.
     """
 
     def __init__(self, device: torch.device | str | None = None, group: Any = None) -> None:
@@ -74,8 +79,15 @@ class Metric(ABC):
         default_factory: Callable[[], Any] | None = None,
         reduce: str | None = None,
     ) -> None:
-        """Add the attribute `name`. `reduce` is "sum", "min", "max", "cat", or None for a state
-        that stays with its rank."""
+        """Declare a state.
+
+        Args:
+            name: the attribute that holds it.
+            default: its value at first and after each `reset`, of which it gets a copy.
+            default_factory: a function that makes that value, in place of `default`.
+            reduce: how the ranks' states combine: "sum", "min", "max" or "cat". With None, the
+                state stays with its rank.
+        """
         if default is not None and default_factory is not None:
             raise InputError(f"Give the state {name!r} a default or a default_factory, not both.")
         if reduce is not None and reduce not in _REDUCTIONS:
@@ -92,16 +104,17 @@ class Metric(ABC):
 
     @dropping_pending
     def reset(self) -> None:
+        """Give each state its default again."""
         for name, make in self._defaults.items():
             self._set(name, make())
 
     @abstractmethod
     def update(self, *args: Any, **kwargs: Any) -> None:
-        """Take in a batch."""
+        """Add a batch to this rank's states. Calling the metric does the same."""
 
     @abstractmethod
     def compute(self) -> dict[str, Any]:
-        """The figures so far."""
+        """Return the figures so far, by name. A lone figure has the name "value"."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         self.update(*args, **kwargs)
@@ -112,6 +125,7 @@ class Metric(ABC):
         return states | {PENDING: self._onward_pending} if self._onward_pending else states
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take back what `state_dict` returned."""
         for name in self._defaults:
             self._set(name, state[name])
         self._onward_pending = [*state.get(PENDING, ())]

@@ -44,8 +44,9 @@ def replaced(member: Any, **attributes: Any) -> Iterator[None]:
         vars(member).update(before)
 
 
-class Direct:
-    """For one process, and for a metric that combines its ranks itself, as Onward's do."""
+class Feeder:
+    """Hands outputs straight to a metric. That serves one process, and a metric that combines its
+    ranks itself, as Onward's do."""
 
     def __init__(self, metric: Any) -> None:
         self._metric = metric
@@ -61,7 +62,7 @@ class Direct:
         return nullcontext()
 
 
-class _OverRanks(Direct):
+class _OverRanks(Feeder):
     def __init__(self, metric: Any, world: World, device: torch.device) -> None:
         super().__init__(metric)
         self._world, self._device = world, device
@@ -77,7 +78,7 @@ class _OverRanks(Direct):
         outputs, generator = pickle.loads(kept)
         with rng.preserved(self._device):
             torch.set_rng_state(generator)  # A BootStrapper draws in its update.
-            Direct.update(self, to_device(outputs, self._device))
+            Feeder.update(self, to_device(outputs, self._device))
 
     @contextmanager
     def _members_with(self, **attributes: Any) -> Iterator[None]:
@@ -142,11 +143,11 @@ class _ByOutputs(_OverRanks):
         return self._members_with(distributed_available_fn=lambda: False)
 
 
-def feeder_for(metric: Any, device: torch.device) -> Direct:
+def feeder_for(metric: Any, device: torch.device) -> Feeder:
     """For one validation."""
     world, members = data_world(), torchmetrics_in(metric)
     if World().size == 1 or not members:
-        return Direct(metric)
+        return Feeder(metric)
     # With a group of its own, a metric isn't meant to cover all ranks.
     grouped = any(_has_own_group(member, world) for member in members)
     adds_up = all(map(_adds_up, members)) and not invariance.is_required()  # Sums round.

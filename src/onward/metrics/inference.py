@@ -9,8 +9,9 @@ from onward.metrics.base import Metric
 
 
 class InferStats(Metric):
-    """Counts outputs that have an `id` and a `usage`, such as the openai client's.
+    """Counts the tokens and the throughput of text generation.
 
+    It takes outputs that have an `id` and a `usage`, such as a `Chunk` or the openai client's.
     A later output with the same id replaces the earlier one, so the chunks of a stream can be
     passed as they come; one without usage changes no count of tokens. `runtime` is in seconds,
     from the creation or the last `reset` to the last `update`.
@@ -32,10 +33,12 @@ class InferStats(Metric):
         self._started = time.perf_counter()
 
     def reset(self) -> None:
+        """Forget all outputs, and start the clock again."""
         super().reset()
         self._started = time.perf_counter()
 
     def update(self, output: Any) -> None:
+        """Count an output, a chunk of one, or an event of the openai client's streams."""
         self.runtime = time.perf_counter() - self._started
         if hasattr(output, "type") and not hasattr(output, "id"):
             # An event, of the Responses API or of `chat.completions.stream()`.
@@ -56,6 +59,8 @@ class InferStats(Metric):
         self.samples = len(self.usage)
 
     def compute(self) -> dict[str, Any]:
+        """Return `num_prompt_tokens`, `num_generated_tokens`, `num_samples`, `runtime`, `samples/s`
+        and `tokens/s`, over all ranks."""
         per_second = 1 / self.runtime if self.runtime else 0.0
         return {
             "num_prompt_tokens": self.prompt_tokens,

@@ -15,7 +15,10 @@ def _double(value: Any) -> torch.Tensor:
 
 
 class MeanMetric(Metric):
-    """The mean of all elements given to `update`, or `nan_value` if there were none."""
+    """The mean of all elements given to `update`, or `nan_value` if there were none.
+
+    `device` and `group` are as for `Metric`.
+    """
 
     total: torch.Tensor
     count: int
@@ -29,19 +32,22 @@ class MeanMetric(Metric):
         self.add_state("count", 0, reduce="sum")
 
     def update(self, value: Any) -> None:
+        """Add a number, or each element of a tensor or an array."""
         values = _double(value)
         total = values.sum()
         self.total = self.total + (total if self.device is None else total.to(self.device))
         self.count += values.numel()
 
     def compute(self) -> dict[str, Any]:
+        """Return the mean over all ranks, under the key "value"."""
         return {"value": float(self.total) / self.count if self.count else self.nan_value}
 
 
 class MeanAbsoluteError(MeanMetric):
-    """The mean of |prediction - target| over all elements."""
+    """The mean of `abs(prediction - target)` over all elements."""
 
     def update(self, prediction: Any, target: Any) -> None:  # type: ignore[override]
+        """Add a batch. The two must have the same shape, apart from dimensions of size 1."""
         prediction, target = _double(prediction), _double(target)
         # Broadcasting [N, 1] against [N] would silently compare every pair.
         if prediction.squeeze().shape != target.squeeze().shape:

@@ -97,11 +97,10 @@ def layout_of(tensor: Tensor) -> str | None:
     return None if freed else f"{tensor.dtype} {tensor.shape} {tensor.stride()}"
 
 
-def tensors_in(tree: Any) -> set[int]:
-    """Their identities."""
+def tensor_ids_in(tree: Any) -> set[int]:
     if isinstance(tree, Mapping | list | tuple):  # Not leaves(), which would print each parameter.
         items = tree.values() if isinstance(tree, Mapping) else tree
-        return {identity for item in items for identity in tensors_in(item)}
+        return {identity for item in items for identity in tensor_ids_in(item)}
     return {id(tree)} if isinstance(tree, Tensor) else set()
 
 
@@ -146,15 +145,10 @@ def _generator_state(generator: Any) -> Any:
 def refill(target: Any, value: Any) -> bool:
     """Give `target` that value in place, so whoever shares it sees it too. False if it can't."""
     if isinstance(target, Tensor) and isinstance(value, Tensor):
-        fits = (target.dtype, target.shape, target.layout) == (
-            value.dtype,
-            value.shape,
-            value.layout,
-        )
-        if fits and target.layout == torch.strided and not target.is_quantized:
-            write_into(target, value)
-        else:
+        dense = target.layout == value.layout == torch.strided and not target.is_quantized
+        if not dense or (target.dtype, target.shape) != (value.dtype, value.shape):
             return False
+        write_into(target, value)
     elif type(target) is not type(value):
         return False
     elif isinstance(target, np.ndarray):

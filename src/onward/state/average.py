@@ -15,11 +15,16 @@ from onward.torchutil.private import lerp_each
 
 
 class WeightAverage:
-    """After each applied update, `average = decay * average + (1 - decay) * weights`.
+    """An exponential moving average of a model's weights.
 
     Pass it to `TrainState(..., average=...)`. It starts from the weights before the first update.
     It covers the parameters that train, and the buffers of real numbers, such as BatchNorm's
-    statistics. With `validate`, validation and prediction see the averaged weights.
+    statistics.
+
+    Args:
+        model: the model, or the part of it to average.
+        decay: after each applied update, `average = decay * average + (1 - decay) * weights`.
+        validate: whether validation and prediction see the averaged weights.
     """
 
     def __init__(self, model: nn.Module, decay: float = 0.999, *, validate: bool = True) -> None:
@@ -35,7 +40,7 @@ class WeightAverage:
         """The buffers that training had changed, and that the last loaded state didn't hold."""
 
     def start(self, *, again: bool = False) -> None:
-        """Begin at the model's present weights, unless there is an average already."""
+        """Begin at the model's present weights. Without `again`, an existing average is kept."""
         if again or not self._started:
             self._started, self._parameters = True, {}
             self._frozen = [*filter(_is_real, self._model.parameters())]
@@ -48,7 +53,8 @@ class WeightAverage:
         self.include_unfrozen()
 
     def include_unfrozen(self) -> None:
-        """Call this before an update. Until it trains, a parameter is its own average."""
+        """Begin to average the parameters that have been unfrozen. The Trainer calls this before
+        each update. Until it trains, a parameter is its own average."""
         if any(p.requires_grad or p.grad is not None for p in self._frozen):
             self._include([p for p in self._frozen if p.requires_grad or p.grad is not None])
 
@@ -67,6 +73,7 @@ class WeightAverage:
         return [*self._parameters.values(), *buffers]
 
     def update(self) -> None:
+        """Move the average toward the weights. The Trainer calls this after each applied update."""
         self.start()
         if pairs := [(local(live), local(mean)) for live, mean in self._pairs()]:
             ends = [live.to(mean.dtype) for live, mean in pairs]
@@ -90,14 +97,14 @@ class WeightAverage:
         return _named_tensors(self._model)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """The averages under the bare model's names. A frozen parameter is its own."""
+        """The averages under the model's keys. A frozen parameter is its own average."""
         self.start()
         means = {id(parameter): parameter.detach() for parameter in self._frozen}
         means |= {id(live): mean for live, mean in self._pairs()}
         return {name: means[id(t)] for name, t in self._named().items() if id(t) in means}
 
     def thin_state_dict(self) -> dict[str, Tensor]:
-        """For a checkpoint, which holds the model too: without what equals the model's own."""
+        """`state_dict` without what equals the model's own. A checkpoint holds this."""
         state, named = self.state_dict(), self._named()
         same = {*map(id, self._frozen)} | {
             id(live)
@@ -107,7 +114,7 @@ class WeightAverage:
         return {name: mean for name, mean in state.items() if id(named.get(name)) not in same}
 
     def names_in(self, model: nn.Module) -> dict[str, str]:
-        """From the names in `model` to those here, where a part of it may be all that is known."""
+        """Map the keys of `model` to this average's, which differ if it covers only a part."""
         named = self._named()
         own = {id(tensor): name for name, tensor in named.items()}
         return {
@@ -117,7 +124,7 @@ class WeightAverage:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Call this once the model has its own state: what `state` lacks equals that."""
+        """Take back the averages. Load the model first: what `state` lacks is copied from it."""
         self.start()
         saved = {id(t): local(state[name]) for name, t in self._named().items() if name in state}
         # Format 1 holds the frozen parameters too.

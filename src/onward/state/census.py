@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from onward.state.attributes import Place, fingerprint, layout_of, mutable_parts, tensors_in
+from onward.state.attributes import Place, fingerprint, layout_of, mutable_parts, tensor_ids_in
 from onward.state.inventory import OF_EVERY_MODULE, Inventory, is_optimizer, joined
 from onward.state.late_parts import is_blank, modules_and_hooks, parts_among
 from onward.state.portable import Portable
@@ -102,9 +102,9 @@ def _states_left_out(inventory: Inventory) -> set[str]:
         }
         if len(inner) == 1 and type(outer).state_dict is Optimizer.state_dict:
             continue
-        states = {name: tensors_in(vars(owner).get("state")) for name, owner in inner.items()}
+        states = {name: tensor_ids_in(vars(owner).get("state")) for name, owner in inner.items()}
         if any(states.values()):
-            saved = tensors_in(outer.state_dict())
+            saved = tensor_ids_in(outer.state_dict())
             left_out |= {name for name, held in states.items() if held and not held & saved}
     return left_out
 
@@ -117,8 +117,5 @@ def _tensors(name: str, module: nn.Module, inventory: Inventory) -> Iterator[tup
         saved = inventory.is_in_a_state_dict(joined(name, key), parameter)
         if not (saved or inventory.is_trained(parameter)) and layout_of(parameter):
             value = parameter.detach()
-            yield (
-                (name, key),
-                value,
-                Look(fingerprint(value, _PARAMETER_SAMPLE)[0], is_parameter=True),
-            )
+            look = Look(fingerprint(value, _PARAMETER_SAMPLE)[0], is_parameter=True)
+            yield (name, key), value, look

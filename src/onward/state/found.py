@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from onward.errors import some, warn
-from onward.state.attributes import fingerprint, objects_in, refill, refilled, tensors_in
+from onward.state.attributes import fingerprint, objects_in, refill, refilled, tensor_ids_in
 from onward.state.census import ABSENT, Census, Key, Look, look_at
 from onward.state.inventory import Inventory, is_optimizer, joined
 from onward.state.late_parts import Part, label_of, parts_among
@@ -61,7 +61,7 @@ class FoundState:
                     f"The state of {key[0]} is left out of the optimizer's state_dict() and can't "
                     "be saved otherwise, so a resume would lose it. Add it to state_dict()."
                 )
-            elif not tensors_in(value):  # Otherwise it is some output of the last batch.
+            elif not tensor_ids_in(value):  # Otherwise it is some output of the last batch.
                 late |= parts_among(*key, look.objects)
         saved: Saved = {}
         for (name, attribute), entry in entries.items():

@@ -18,7 +18,7 @@ from onward.metrics import Metric
 from onward.state.average import WeightAverage
 from onward.state.record import Record
 from onward.torchutil.modules import Buffers, bare_name
-from onward.torchutil.optimizers import by_name, parameters_of
+from onward.torchutil.optimizers import by_name, parameters_of_all
 
 # How many functions, objects and containers may lie between a loss and a module that it uses.
 _MAX_HOPS = 4
@@ -49,7 +49,7 @@ def replicated_modules(state: State) -> dict[str, nn.Module]:
 
 
 def replicated_buffers(state: State) -> Buffers:
-    """Theirs, but for the record's counters, which no pass changes."""
+    """The buffers of those modules, but for the record's counters, which no pass changes."""
     return Buffers(replicated_modules(state).values(), ignore=RECORD_KEYS)
 
 
@@ -63,8 +63,7 @@ class Inventory:
         """Modules, optimizers, and the plain objects that those hold."""
         self.parameters: dict[str, Tensor] = {}
         self._seen: set[int] = set()
-        trained = {id(p): p for o in by_name(state.optimizer).values() for p in parameters_of(o)}
-        self._trained = trained
+        trained = self._trained = {id(p): p for p in parameters_of_all(state.optimizer)}
         self._unregistered: list[tuple[str, nn.Module]] = []
         self._in_state_dicts: set[int | str] = set()
         for name, optimizer in by_name(state.optimizer).items():  # First: a module may hold it too.
@@ -156,9 +155,12 @@ def _is_plain_object(value: Any) -> bool:
         return True
     if any(hasattr(kind, name) for name in ("__getitem__", "__iter__", "on_fit_start")):
         return False
-    return not kind.__module__.startswith("onward.") and (
-        dataclasses.is_dataclass(kind) or is_users(kind)
-    )
+    return not is_onwards(kind) and (dataclasses.is_dataclass(kind) or is_users(kind))
+
+
+def is_onwards(kind: type) -> bool:
+    """Whether a class is Onward's own. In a clone, those would pass for the user's too."""
+    return kind.__module__.startswith("onward.")
 
 
 def is_users(definition: Any) -> bool:

@@ -1,8 +1,8 @@
 """What becomes of the ranks' metrics when a run resumes on another number of ranks.
 
 Every rank has by then been given rank 0's state, which would count that many times and lose the
-others'. So rank 0 takes in what all had, and the others start empty. With a
-`data_mesh`, each slice of it counts by itself, so each has such a first rank.
+others'. So rank 0 takes in what all had, and the others start empty. With a `data_mesh`, each
+slice of it counts by itself, so each has such a first rank.
 """
 
 from typing import Any

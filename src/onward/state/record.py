@@ -17,7 +17,8 @@ _NANOSECONDS_PER_HOUR = 3600 * 10**9
 class WeightTrainingStat(FixedDtypes, ABC):
     """A base class for models that carry their training record in their `state_dict`.
 
-    A loss function reports what its batch holds under the keys "num_images" and "num_videos".
+    The record is four buffers, which count the videos, the images, the applied updates and the
+    hours. A loss function reports what its batch holds under "num_images" and "num_videos".
     """
 
     accum_video_sample_counter: torch.Tensor
@@ -34,6 +35,7 @@ class WeightTrainingStat(FixedDtypes, ABC):
         self.register_buffer(RECORD_KEYS[3], torch.zeros((), dtype=torch.float32))
 
     def get_training_stats(self) -> TrainingStats:
+        """The training that has gone into this model's weights, as its buffers hold it."""
         return TrainingStats.from_buffers({key: getattr(self, key) for key in RECORD_KEYS})
 
     def _fixed_buffers(self) -> tuple[str, ...]:

@@ -20,7 +20,7 @@ from onward.state.saved_ranks import saved_rank
 from onward.state.scoring import eval_weights
 from onward.state.structure import prune_as_saved
 from onward.torchutil.modules import bare_name, bare_state, load_bare_state
-from onward.torchutil.optimizers import by_name, parameters_of
+from onward.torchutil.optimizers import by_name, parameters_of_all
 from onward.torchutil.private import sizes_its_own_buffers
 
 
@@ -100,12 +100,12 @@ def _modules(state: State) -> dict[str, nn.Module]:
 
 def has_shards(state: State) -> bool:
     modules = _modules(state).values()
-    return any(is_sharded(weight) for module in modules for weight in module.parameters())
+    return any(is_sharded(p) for module in modules for p in module.parameters())
 
 
 def parameters(state: State, *, training: bool) -> dict[tuple[str, str], Tensor]:
     """By section and key, those that an optimizer trains at present, or all the others."""
-    held = {id(p) for item in by_name(state.optimizer).values() for p in parameters_of(item)}
+    held = {*map(id, parameters_of_all(state.optimizer))}
     return {
         (name, bare_name(module, key)): parameter
         for name, module in _modules(state).items()
@@ -191,7 +191,8 @@ class Restore:
             joined(name, key) for name, keys in self._found(borrow=True).items() for key in keys
         }
         for name in found | (_self_sizing_buffers(model) & built.keys() & stored.keys()):
-            stored.pop(name, None), built.pop(name, None)
+            stored.pop(name, None)
+            built.pop(name, None)
         renamed = optimizer_state.renames(inventory, self._trained())
         problems = layout_differences(stored, built)
         problems += optimizer_state.differences(inventory, checkpoint.read("optimizers"), renamed)

@@ -30,10 +30,18 @@ from onward.torchutil.optimizers import lined_up
 class TrainState:
     """A model with its optimizer, the number of steps completed, and whatever else must be saved.
 
-    `optimizer` may be a list of optimizers that share one loss, and `scheduler` then a list of
-    theirs. Both may also be dicts with matching keys, for losses that take turns. `extras` maps
-    names to objects with `state_dict` and `load_state_dict`. `record` counts the training that
-    went into the model.
+    Each argument is also an attribute. The attribute `record` counts the training that went into
+    the model, and `record.stats` gives that as a `TrainingStats`.
+
+    Args:
+        model: the module to train.
+        optimizer: an optimizer, a list of optimizers that share one loss, or a dict of either for
+            losses that take turns.
+        step: the number of steps completed.
+        scheduler: a scheduler that is stepped after each applied update. For several optimizers, a
+            list of them, or a dict with the optimizers' keys.
+        extras: further objects to save, by name. Each needs `state_dict` and `load_state_dict`.
+        average: a moving average of the weights, which is updated after each applied update.
     """
 
     def __init__(
@@ -57,9 +65,11 @@ class TrainState:
         self._found = FoundState(Inventory(self))
 
     def train(self) -> None:
+        """Put the model in train mode."""
         self.model.train()
 
     def eval(self) -> None:
+        """Put the model in eval mode."""
         self.model.eval()
 
     def compile_model(self, **options: Any) -> None:

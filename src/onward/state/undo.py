@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from onward.distributed.shards import is_sharded, local
-from onward.state.inventory import is_optimizer, is_users
+from onward.state.inventory import is_onwards, is_optimizer, is_users
 from onward.torchutil.modules import write_into
 
 
@@ -49,7 +49,7 @@ def _may_hold_state(node: Any) -> bool:
     is_data = hasattr(kind, "__getitem__") or hasattr(kind, "__iter__")
     return not (is_data or isinstance(node, type)) and (
         kind.__module__.startswith(("onward.state.", "onward.callbacks.", "onward.metrics."))
-        or (is_users(kind) and not kind.__module__.startswith("onward."))
+        or (is_users(kind) and not is_onwards(kind))
     )
 
 

@@ -1,4 +1,4 @@
-"""The steps' figures, for the log and the trace. A GPU's wait here until they have arrived."""
+"""The steps' figures for the log and the trace, which wait here until a GPU has sent them."""
 
 import math
 import time
@@ -14,7 +14,8 @@ _SECONDS_BETWEEN_LOOKS = 0.1
 
 
 class StepFigures:
-    """All ranks' but for `means`, and complete once the Backlog has handed them on."""
+    """One step's figures, which are complete once the Backlog has handed them on. `means` are this
+    rank's, and the others cover all ranks."""
 
     loss = 0.0
     """The weighted losses of all turns."""

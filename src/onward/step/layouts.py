@@ -28,7 +28,7 @@ def refuse_other_layouts(modules: Sequence[nn.Module], optimized: Collection[int
     if (world := World.on_host()).size == 1:
         return
     model = modules[0]
-    shapes = {(bare_name(model, name), *weight.shape) for name, weight in model.named_parameters()}
+    shapes = {(bare_name(model, name), *p.shape) for name, p in model.named_parameters()}
     problem = _made_by_another_library(modules) or _misfit(modules, optimized)
     everyone = world.gather((problem, digest(sorted(shapes))))
     if problem := next((problem for problem, _ in everyone if problem), None):
@@ -47,8 +47,8 @@ def _made_by_another_library(modules: Sequence[nn.Module]) -> str | None:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if fsdp and any(isinstance(part, fsdp.FullyShardedDataParallel) for part in parts):
         return f"The model is wrapped in FullyShardedDataParallel, the older FSDP. {_REMEDY}"
-    for name, weight in (pair for module in modules for pair in module.named_parameters()):
-        if not is_sharded(weight) and _is_marked_as_a_part(weight):
+    for name, parameter in (pair for module in modules for pair in module.named_parameters()):
+        if not is_sharded(parameter) and _is_marked_as_a_part(parameter):
             return (
                 f"The parameter {name} is divided between the ranks by another library. {_REMEDY}"
             )
@@ -58,14 +58,15 @@ def _made_by_another_library(modules: Sequence[nn.Module]) -> str | None:
 def _misfit(modules: Sequence[nn.Module], optimized: Collection[int]) -> str | None:
     managed, data, sharers = fsdp_meshes(modules), {*data_ranks()}, {*model_ranks()}
     is_shared = False
-    for name, weight in (pair for module in modules for pair in module.named_parameters()):
-        if not is_sharded(weight):
+    for name, parameter in (pair for module in modules for pair in module.named_parameters()):
+        if not is_sharded(parameter):
             continue
-        for_data = ranks_of(managed[id(weight)]) if id(weight) in managed else frozenset()
-        if not (for_model := ranks_outside(weight, for_data)) <= sharers:
+        for_data = ranks_of(managed[id(parameter)]) if id(parameter) in managed else frozenset()
+        if not (for_model := ranks_outside(parameter, for_data)) <= sharers:
             return _not_among_sharers(name, for_model, data)
         is_shared |= len(for_model) > 1
-        if for_data and for_data != data and (weight.requires_grad or id(weight) in optimized):
+        trains = parameter.requires_grad or id(parameter) in optimized
+        if trains and for_data and for_data != data:
             if slices() is None:
                 return (
                     f"The parameter {name} is sharded on a mesh of {len(for_data)} of the "
@@ -100,10 +101,10 @@ def _listed(ranks: Collection[int]) -> str:
     return f"[{some(sorted(ranks), 8)}]"
 
 
-def _is_marked_as_a_part(weight: nn.Parameter) -> bool:
+def _is_marked_as_a_part(parameter: nn.Parameter) -> bool:
     """By Megatron, by DeepSpeed's ZeRO-3, or as torch's older ShardedTensor."""
-    split = getattr(weight, "tensor_model_parallel", False) and _megatron_divides()
-    return bool(split) or hasattr(weight, "ds_id") or hasattr(weight, "local_shards")
+    split = getattr(parameter, "tensor_model_parallel", False) and _megatron_divides()
+    return bool(split) or hasattr(parameter, "ds_id") or hasattr(parameter, "local_shards")
 
 
 def _megatron_divides() -> bool:

@@ -11,8 +11,8 @@ _GROWTH_INTERVAL = 2000
 _SMALLEST = 2.0**-24
 
 
-class Unscaled:
-    """Any precision but float16 has the range to do without a scale."""
+class Scale:
+    """This one stays at 1, since any precision but float16 has the range to do without."""
 
     value = 1.0
     weight_per_example = 1.0
@@ -30,7 +30,7 @@ class Unscaled:
         """A run that had a scale may go on without one."""
 
 
-class LossScale(Unscaled):
+class LossScale(Scale):
     """torch's GradScaler rule: halve on an overflow, double after 2,000 updates without one.
 
     The scale is a plain number here, because the step folds it into the weights of its batches

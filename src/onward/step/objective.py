@@ -10,7 +10,7 @@ from torch import Tensor
 from onward.conf import TrainingConf
 from onward.data.batching import Microbatches
 from onward.distributed import World, is_sharded
-from onward.state.inventory import Inventory, plain_objects_in
+from onward.state.inventory import Inventory, is_onwards, plain_objects_in
 from onward.state.schedule import Schedule
 from onward.step.gradient_check import DeferredGradientCheck, GradientCheck
 from onward.step.gradients import gradients_of
@@ -20,11 +20,11 @@ from onward.step.invariant.passes import WatchedPasses
 from onward.step.invariant.reduction import FixedOrderReplicas
 from onward.step.invariant.shards import FixedOrderShards
 from onward.step.loss import Loss
-from onward.step.loss_scale import LossScale, Unscaled
+from onward.step.loss_scale import LossScale, Scale
 from onward.step.passes import Passes
 from onward.step.reduction import Reduction
 from onward.step.replicas import reduction_for
-from onward.step.review import Review, Reviewed
+from onward.step.review import Review, ReviewedUpdate
 from onward.step.tally import Tally, Verdict
 from onward.step.update import ClosureUpdate, Update
 from onward.torchutil.modules import Buffers
@@ -37,7 +37,7 @@ class Objective:
     passes: Passes
     reduction: Reduction
     check: GradientCheck
-    scale: Unscaled
+    scale: Scale
     update: Update
     conf: TrainingConf
     turn: int
@@ -68,7 +68,7 @@ class Objective:
     def _submit(self, review: Review, parameters: list[Tensor], tally: Tally) -> None:
         if may_skip(self.conf):  # The review should know if the update is left out anyway.
             self.check.judge(gradients_of(parameters), tally)
-        if not review(Reviewed(self.loss, self.turn, parameters, tally)):
+        if not review(ReviewedUpdate(self.loss, self.turn, parameters, tally)):
             tally.verdict = Verdict.SKIPPED
 
 
@@ -99,7 +99,7 @@ def build_objective(loss: Loss, schedules: list[Schedule], turn: int, job: StepJ
     replicated = World().size > 1 or conf.rank_invariant
     update = (ClosureUpdate if closure else Update)(schedules, conf, turn, loss.device, replicated)
     parameters = update.parameters()
-    scale = LossScale(conf.amp_init_scale) if uses_float16(conf) else Unscaled()
+    scale = LossScale(conf.amp_init_scale) if uses_float16(conf) else Scale()
     # A loss scale and a search along a line both need the numbers at once.
     deferred = loss.defers and not (uses_float16(conf) or closure)
     on_host = not (loss.defers or any(map(is_sharded, parameters)))
@@ -113,7 +113,7 @@ def build_objective(loss: Loss, schedules: list[Schedule], turn: int, job: StepJ
 
 
 def _invariant_parts(
-    loss: Loss, parameters: list[Tensor], scale: Unscaled, turn: int, job: StepJob
+    loss: Loss, parameters: list[Tensor], scale: Scale, turn: int, job: StepJob
 ) -> tuple[Reduction, Passes]:
     guard, modules = CommunicationGuard(), [*job.inventory().owners.values()]
     reduction = (
@@ -124,7 +124,7 @@ def _invariant_parts(
     others = {
         name: other
         for name, other in (*job.callbacks.items(), *plain_objects_in(loss.function, "loss_fn"))
-        if not type(other).__module__.startswith("onward.")
+        if not is_onwards(type(other))
     }
     carry_over = CarryOver(job.inventory, others, job.buffers, job.world, loss.device)
     return reduction, WatchedPasses(loss, reduction, scale, job.conf, turn, carry_over, guard)

@@ -9,7 +9,7 @@ from onward.data.batching import Microbatch, Microbatches
 from onward.errors import InputError
 from onward.metrics.scalars import Scalar
 from onward.step.loss import Loss, Output
-from onward.step.loss_scale import Unscaled
+from onward.step.loss_scale import Scale
 from onward.step.reduction import Reduction
 from onward.step.tally import Share, Tally
 from onward.torchutil import rng
@@ -21,7 +21,7 @@ class Passes:
     """Runs the user's loss eagerly. `turn` tells the random numbers of several losses apart."""
 
     def __init__(
-        self, loss: Loss, reduction: Reduction, scale: Unscaled, conf: TrainingConf, turn: int
+        self, loss: Loss, reduction: Reduction, scale: Scale, conf: TrainingConf, turn: int
     ) -> None:
         self._loss, self._reduction, self._scale = loss, reduction, scale
         self._conf, self._turn = conf, turn  # A callback may change the seed.

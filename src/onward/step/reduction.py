@@ -51,7 +51,7 @@ class Reduction:
                 backward(loss, self._inputs, seed)
 
     def finish(self, share: Share | None, tally: Tally) -> None:
-        """The last one's. Then `.grad` is the ranks' mean, and `tally` their sum."""
+        """The last backward pass. Afterwards `.grad` is the ranks' mean, and `tally` their sum."""
         self.accumulate(share)
 
     def end_step(self, buffers: Buffers) -> None:

@@ -15,7 +15,13 @@ from onward.state.train_state import TrainState
 from onward.step.invariant.refusals import refuse_what_is_not_invariant
 from onward.step.layouts import refuse_other_layouts
 from onward.step.objective import uses_float16
-from onward.torchutil.optimizers import by_name, needs_closure, parameters_of, turns_of
+from onward.torchutil.optimizers import (
+    by_name,
+    needs_closure,
+    parameters_of,
+    parameters_of_all,
+    turns_of,
+)
 
 
 def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World) -> None:
@@ -50,7 +56,7 @@ def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World)
             "An optimizer with a closure, such as L-BFGS, can't skip an evaluation that overflows, "
             'so it can\'t work with float16. Turn amp off, or set amp_dtype to "bfloat16".'
         )
-    optimized = {id(weight) for item in optimizers for weight in parameters_of(item)}
+    optimized = {*map(id, parameters_of_all(state.optimizer))}
     refuse_other_layouts([*replicated_modules(state).values()], optimized)
     if any(map(is_sharded, state.model.parameters())):
         _refuse_what_shards_cannot_do(state, closures=closures)
@@ -61,7 +67,7 @@ def refuse_what_cannot_work(state: TrainState, conf: TrainingConf, world: World)
 
 def _refuse_what_shards_cannot_do(state: TrainState, *, closures: bool) -> None:
     model = state.model
-    optimized = [p for item in by_name(state.optimizer).values() for p in parameters_of(item)]
+    optimized = parameters_of_all(state.optimizer)
     if fsdp_meshes([model]):
         if closures or len(turns_of(state.optimizer)) > 1:
             raise InputError(

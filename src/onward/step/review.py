@@ -12,7 +12,7 @@ from onward.step.tally import Tally
 
 
 @dataclass(frozen=True)
-class Reviewed:
+class ReviewedUpdate:
     """What callbacks see as `run.update`: a PendingUpdate, which describes it."""
 
     _loss: Loss
@@ -34,5 +34,5 @@ class Reviewed:
         return gradients.norm(gradients.gradients_of(self.parameters), self._loss.device).item()
 
 
-Review = Callable[[Reviewed], bool]
+Review = Callable[[ReviewedUpdate], bool]
 """False leaves the update out. It must say the same on every rank."""

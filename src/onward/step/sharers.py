@@ -2,7 +2,8 @@
 
 Nothing in torch does: they would train on, to wrong weights, and a checkpoint would hold only the
 first rank's copy of what all should have alike. Looking waits for the device, so it is done in the
-first, second, fourth, eighth step of a start, and so on.
+first, second, fourth, eighth step of a start, and so on. The causes lie in how the job is built,
+and so show early.
 """
 
 import math

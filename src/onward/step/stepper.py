@@ -74,7 +74,7 @@ class Stepper:
         self.backlog.add(figures)
         return result
 
-    def pass_over(self) -> StepResult:
+    def skip_step(self) -> StepResult:
         """A step that runs no pass, and so leaves the model as it is."""
         for turn, objective in enumerate(self._objectives):
             self._rates[turn] = objective.update.rates()

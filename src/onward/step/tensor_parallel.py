@@ -83,9 +83,8 @@ def allow_plain_beside_parts(optimizers: Iterable[Any]) -> None:
     for optimizer in optimizers:
         is_mixed = len({*map(is_sharded, parameters_of(optimizer))}) > 1
         if is_mixed and isinstance(optimizer, torch.optim.Optimizer):
-            for handle in _hooks.pop(
-                optimizer, ()
-            ):  # An earlier fit's, unless a replay undid them.
+            # An earlier fit's hooks, unless a replay has undone them.
+            for handle in _hooks.pop(optimizer, ()):
                 handle.remove()
             with suppress(AttributeError):  # A wrapper may never have called torch's constructor.
                 _step_with_replication(optimizer)

@@ -13,7 +13,11 @@ _MARKS = (
 
 
 def decode_text(data: bytes, name: object, *, errors: str = "strict") -> str:
-    """UTF-8, or whatever a byte-order mark announces, with every line ending as "\\n"."""
+    """Decode `data` as UTF-8, or as its byte-order mark says, with plain newlines as line endings.
+
+    Bytes that can't be decoded raise an `InputError` with `name` and the line, unless `errors`,
+    which is as for `bytes.decode`, says otherwise.
+    """
     encoding = next((kind for marks, kind in _MARKS if data.startswith(marks)), "utf-8-sig")
     try:
         text = data.decode(encoding, errors)
@@ -32,7 +36,8 @@ def _with_newlines(text: str) -> str:
 
 
 def read_text(path: Path, *, max_bytes: int) -> str:
-    """The file as `decode_text` reads it. Any problem is an InputError that names the file."""
+    """Read a file of at most `max_bytes`, as `decode_text` does. Any problem raises an `InputError`
+    that names the file."""
     try:
         if (size := path.stat().st_size) > max_bytes:
             raise InputError(f"{path} has {size:,} bytes; the limit is {max_bytes:,}.")

@@ -19,7 +19,7 @@ def by_name(part: Any) -> dict[str, Any]:
 
 
 def turns_of(part: Any) -> dict[str, dict[str, Any]]:
-    """The same, grouped by the loss that they belong to."""
+    """What `by_name` gives, grouped by the name of the loss that each belongs to."""
     turns = {}
     for key, entry in (part if isinstance(part, Mapping) else {"": part}).items():
         named = {key: entry}
@@ -57,6 +57,11 @@ def lined_up(scheduler: Any, optimizer: Any) -> Any:
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def parameters_of_all(optimizers: Any) -> list[torch.Tensor]:
+    """`optimizers` is as a TrainState holds them: one, a list or a dict."""
+    return [p for optimizer in by_name(optimizers).values() for p in parameters_of(optimizer)]
 
 
 def settings_of(optimizer: Any) -> dict[str, Any]:

@@ -22,12 +22,12 @@ def _public_fsdp_shards(module: Any) -> list[Shard]:
     """FSDP2's dimensions come first: one for replicas if it has that, and then one for shards.
     Parameters that it was told to ignore pass for its own, and none for offloaded."""
     shards = []
-    for weight in (weight for weight in module.parameters() if hasattr(weight, "device_mesh")):
-        mesh = weight.device_mesh
-        cutting = (at for at, kind in enumerate(weight.placements, 1) if not kind.is_replicate())
+    for parameter in (p for p in module.parameters() if hasattr(p, "device_mesh")):
+        mesh = parameter.device_mesh
+        cutting = (at for at, kind in enumerate(parameter.placements, 1) if not kind.is_replicate())
         own = next(cutting, mesh.ndim)
         shards.append(
-            Shard(weight, mesh if own == mesh.ndim else mesh[mesh.mesh_dim_names[:own]], False)
+            Shard(parameter, mesh if own == mesh.ndim else mesh[mesh.mesh_dim_names[:own]], False)
         )
     return shards
 

@@ -39,12 +39,13 @@ Trial = Callable[[Microbatch], Sequence[Measured]]
 
 
 def is_checked(count: int) -> bool:
-    """Often at first, and then so rarely that it costs a run nothing."""
+    """Whether to check the step or validation with this number, counted since the start. A pass may
+    begin to leave state behind at any time, so the checks grow rare but never end."""
     return count.bit_count() == 1 or count % _LONGEST_GAP == 0
 
 
 class FirstBatch:
-    """Keeps the first that it is shown, if it is `wanted`."""
+    """Keeps the first microbatch that it is shown, and its losses, if that is `wanted`."""
 
     def __init__(self, *, wanted: bool) -> None:
         self._wanted = wanted
@@ -107,7 +108,7 @@ class CarryOver:
             carried, losses = self._run_twice(inventory, buffers, pickled, trial)
             carried += [name for name in news if _is_rewritten(attributes.get(name), now[name])]
             own = _Findings(own.parameters, changed, carried, losses | first.losses)
-        self._warned_of |= _report(world.gather(own))
+        self._warned_of |= _refuse_or_warn(world.gather(own))
 
     def warn_of_loose_gradients(self) -> None:
         inventory = self._inventory()
@@ -188,7 +189,7 @@ def _changed(before: Mapping[str, object], after: Mapping[str, object]) -> list[
     return [name for name, value in after.items() if before.get(name) != value]
 
 
-def _report(everyone: list[_Findings]) -> set[str]:
+def _refuse_or_warn(everyone: list[_Findings]) -> set[str]:
     """Returns the attributes that it has warned of."""
     if parameters := sorted({name for found in everyone for name in found.parameters}):
         raise InputError(

@@ -11,7 +11,7 @@ from onward.errors import InputError
 from onward.step.invariant.carry_over import CarryOver, is_checked
 from onward.step.invariant.communication import CommunicationGuard
 from onward.step.loss import Loss, Measured, Output
-from onward.step.loss_scale import Unscaled
+from onward.step.loss_scale import Scale
 from onward.step.passes import Passes
 from onward.step.reduction import Reduction
 from onward.step.tally import Tally
@@ -22,7 +22,7 @@ class WatchedPasses(Passes):
         self,
         loss: Loss,
         reduction: Reduction,
-        scale: Unscaled,
+        scale: Scale,
         conf: TrainingConf,
         turn: int,
         carry_over: CarryOver,

@@ -17,8 +17,8 @@ from onward.step.tally import Share, Tally
 from onward.torchutil.modules import Buffers
 
 
-class _Report(NamedTuple):
-    """Of the batches of some ranks."""
+class _Batches(NamedTuple):
+    """What the batches of some ranks have measured."""
 
     batches: list[tuple[int, float, dict[str, float]]]
     """The offset, the weight and the figures of each."""
@@ -27,9 +27,9 @@ class _Report(NamedTuple):
     unused: set[int]
     """The numbers of the parameters for which none of them had a gradient."""
 
-    def joined(self, other: "_Report") -> "_Report":
+    def joined(self, other: "_Batches") -> "_Batches":
         counts = self.images + other.images, self.videos + other.videos
-        return _Report(self.batches + other.batches, *counts, self.unused & other.unused)
+        return _Batches(self.batches + other.batches, *counts, self.unused & other.unused)
 
 
 class FixedOrder(Reduction):
@@ -64,18 +64,18 @@ class FixedOrder(Reduction):
         """Returns the step's number of batches, and the parameters that all leave `unused`."""
         tally.read()
         batches = [(offset, it.weight, it.figures) for offset, size, it in tally.batches if size]
-        own = _Report(batches, tally.images, tally.videos, unused)
+        own = _Batches(batches, tally.images, tally.videos, unused)
         # The log adds up the ranks' means. With all of them on rank 0, that rounds nothing.
         tally.means = Means()
 
-        def add_up(whole: _Report) -> tuple[Any, ...]:
+        def add_up(whole: _Batches) -> tuple[Any, ...]:
             total, whole_weight = 0.0, 0.0
             for _, weight, figures in sorted(whole.batches, key=lambda batch: batch[0]):
                 total += Measured(weight, figures).add_to(tally.means)
                 whole_weight += weight
             return total, whole_weight, whole.images, whole.videos, len(whole.batches), whole.unused
 
-        sums = self._world.combine(lambda: own, _Report.joined, add_up)
+        sums = self._world.combine(lambda: own, _Batches.joined, add_up)
         total, weight, tally.images, tally.videos, count, unused = sums
         tally.cover_all_ranks(total, weight)
         return count, unused
