@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 BENCHMARKS = {
+    "peers": "peers.table",
     "mlp": "loops",
     "python_dataset": "loops",
     "transformer": "loops",
@@ -21,10 +22,12 @@ BENCHMARKS = {
     "kills": "kills",
     "stored_save": "stored",
     "stored_kills": "stored",
+    "geometry": "geometry",
     "gpu": "gpu.race",
     "burgers": "burgers",
 }
 ON_REQUEST = ("gpu", "burgers")
+USUAL = [name for name in BENCHMARKS if name not in (*ON_REQUEST, "mlp")]  # `peers` runs `mlp`.
 
 
 def main():
@@ -37,6 +40,8 @@ def main():
     parser.add_argument("--device", help="by default cuda for gpu, and cpu for the others")
     parser.add_argument("--rounds", type=int, default=9, help="turns that each contender gets")
     parser.add_argument("--gigabytes", type=float, default=0.4, help="the state in save_memory")
+    parser.add_argument("--steps", type=int, default=10**6, help="the length of long_run")
+    parser.add_argument("--kills", type=int, help="by default 1000 in kills, 200 in stored_kills")
     parser.add_argument(
         "--only", help="some works or contenders of gpu, such as pinn,onward, or layouts of scale"
     )
@@ -47,8 +52,9 @@ def main():
     )
     parser.add_argument("--iterations", type=int, help="cut burgers this short, to try it out")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    for key in ("rounds", "steps", "kills"):
+        if (count := getattr(options, key)) is not None and count < 1:
+            parser.error(f"--{key} must be at least 1")
     if unknown := set(options.names) - BENCHMARKS.keys():
         parser.error(f"there is no benchmark {unknown.pop()!r}")
     if len(options.names) == 1:
@@ -62,8 +68,7 @@ def main():
         for key, value in vars(options).items()
         if value and key != "names"
     ]
-    usual = [name for name in BENCHMARKS if name not in ON_REQUEST]
-    for name in options.names or usual:  # each in a fresh process, with a fresh heap
+    for name in options.names or USUAL:  # each in a fresh process, with a fresh heap
         subprocess.run([sys.executable, "-m", "benchmarks", name, *flags], check=True)
 
 

@@ -12,7 +12,7 @@ from statistics import median
 
 import torch
 
-from benchmarks.measure import in_fresh_process, quietly
+from benchmarks.measure import in_fresh_process, print_table, quietly
 from onward import Callback
 from onward.physics import Box, Validator
 from onward.recipes.burgers import reference
@@ -125,9 +125,9 @@ def summary(scores, goals):
     return error, seconds, *(next((t for t, e in scores if e <= g), math.inf) for g in goals)
 
 
-def print_row(seed, name, error, *times):
-    cells = [f"{seconds:.1f} s" if seconds < math.inf else "never" for seconds in times]
-    print(f"| {seed} | {name} | {error:.2e} | {' | '.join(cells)} |", flush=True)
+def cells(seed, name, error, *times):
+    shown = [f"{seconds:.1f} s" if seconds < math.inf else "never" for seconds in times]
+    return [str(seed), name, f"{error:.2e}", *shown]
 
 
 def burgers(options):
@@ -136,17 +136,20 @@ def burgers(options):
     # DeepXDE would take any GPU, and without a backend it looks for one and writes a config file.
     os.environ.update(DDE_BACKEND="pytorch", CUDA_VISIBLE_DEVICES="")
     titles = ["Seed", "", "Final error", "Time", *(f"To {g}" for g in [*GOALS, "DeepXDE's final"])]
-    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|", flush=True)
+    print_table(titles, race(options))
+
+
+def race(options):
     rows = {"DeepXDE": [], "Onward": []}
     for seed in map(int, options.seeds.split(",")):
         scores = in_fresh_process(run_deepxde, seed, options.iterations)
         goals = [*GOALS.values(), scores[-1][1]]
         rows["DeepXDE"].append(summary(scores, goals))
-        print_row(seed, "DeepXDE", *rows["DeepXDE"][-1])
+        yield cells(seed, "DeepXDE", *rows["DeepXDE"][-1])
 
         stop_at = min(goals) if options.stop_early else 0
         scores = in_fresh_process(run_onward, seed, options.iterations, stop_at)
         rows["Onward"].append(summary(scores, goals))
-        print_row(seed, "Onward", *rows["Onward"][-1])
+        yield cells(seed, "Onward", *rows["Onward"][-1])
     for name, results in rows.items():
-        print_row("median", name, *map(median, zip(*results, strict=True)))
+        yield cells("median", name, *map(median, zip(*results, strict=True)))

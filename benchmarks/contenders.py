@@ -1,12 +1,13 @@
 """The same training, written by hand and with each framework, set up as fast as its docs allow."""
 
 import logging
+import tempfile
 import warnings
 from importlib.util import find_spec
 from itertools import count, islice
 
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from onward import Trainer, TrainingConf, TrainState
 
@@ -102,7 +103,37 @@ def lightning(job):
         trainer.fit(Module(), _loader(job))
 
 
+def transformers(job):
+    import transformers
+
+    class TrainerWithLoss(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return job.loss_fn(model, inputs["batch"])
+
+    with tempfile.TemporaryDirectory() as folder:
+        arguments = transformers.TrainingArguments(
+            folder,
+            max_steps=job.steps,
+            per_device_train_batch_size=job.batch_size,
+            lr_scheduler_type="constant",
+            max_grad_norm=0,
+            logging_nan_inf_filter=False,
+            logging_strategy="no",
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            remove_unused_columns=False,
+            use_cpu=job.device == "cpu",
+        )
+        TrainerWithLoss(
+            job.model,
+            arguments,
+            data_collator=lambda rows: {"batch": default_collate(rows)},
+            train_dataset=job.data,
+            optimizers=(job.optimizer, None),
+        ).train()
+
+
 def installed_peers():
-    return {
-        peer.__name__: peer for peer in (ignite, accelerate, lightning) if find_spec(peer.__name__)
-    }
+    peers = (ignite, accelerate, lightning, transformers)
+    return {peer.__name__: peer for peer in peers if find_spec(peer.__name__)}

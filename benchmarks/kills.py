@@ -11,9 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.loops import classify
 from benchmarks.measure import quietly
 from onward import Trainer, TrainingConf, TrainState, WeightAverage, setup
 from onward.callbacks import CosineSchedule
@@ -41,7 +41,7 @@ def train(run_dir, workers, steps=60):
     with quietly():
         Trainer(
             TrainState(model, torch.optim.AdamW(model.parameters()), average=WeightAverage(model)),
-            lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]),
+            classify,
             Augmented(),
             conf,
             run_dir=run_dir,
@@ -80,9 +80,8 @@ def everything_but_times(run_dir):
     for path in run_dir.glob("checkpoints/*/*"):
         name, data = f"{path.parent.name}/{path.name}", path.read_bytes()
         if path.suffix == ".safetensors":
-            found[name] = data[
-                8 + int.from_bytes(data[:8], "little") :
-            ]  # Its header has the hours.
+            header = 8 + int.from_bytes(data[:8], "little")  # It has the hours of training.
+            found[name] = data[header:]
         elif path.name != "manifest.json":
             found[name] = json.loads(data)
             del found[name]["sections"]["record"]["nanoseconds"]
@@ -95,7 +94,7 @@ def campaign(folder, kills, seed=0):
     started = time.perf_counter()
     launch(folder / "reference", 0, None, warned := folder / "warnings")
     duration, expected = time.perf_counter() - started, everything_but_times(folder / "reference")
-    chance, tally = random.Random(seed), Counter(mismatches=0, warnings=0)
+    chance, tally = random.Random(seed), Counter(mismatches=0)
     while tally["kills"] < kills:
         run_dir = folder / f"run-{tally['runs']}"
         while launch(
@@ -109,15 +108,24 @@ def campaign(folder, kills, seed=0):
         tally["runs"] += 1
         tally["mismatches"] += everything_but_times(run_dir) != expected
         tally["steps confirmed"] += sum(a.steps_confirmed for a in read_status(run_dir).attempts)
-    for line in warned.read_text().splitlines() if warned.exists() else ():
-        print(line)
-        tally["warnings"] += 1
+    tally["warnings"] = print_warnings(warned)
     return tally
+
+
+def print_warnings(notes):
+    """Returns how many there were."""
+    lines = notes.read_text().splitlines() if notes.exists() else []
+    for line in lines:
+        print(line)
+    return len(lines)
+
+
+def conclude(tally):
+    print(", ".join(f"{count} {name}" for name, count in sorted(tally.items())))
+    if tally["mismatches"] or tally["warnings"] or tally["leftovers"]:
+        raise SystemExit(1)
 
 
 def kills(options):
     with tempfile.TemporaryDirectory() as folder:
-        tally = campaign(Path(folder), 1000)
-    print(", ".join(f"{count} {name}" for name, count in sorted(tally.items())))
-    if tally["mismatches"] or tally["warnings"]:
-        raise SystemExit(1)
+        conclude(campaign(Path(folder), options.kills or 1000))

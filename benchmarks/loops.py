@@ -3,6 +3,7 @@
 import tempfile
 import time
 from functools import partial
+from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
@@ -46,22 +47,19 @@ def with_run_folder(job, **settings):
         contenders.onward(job, run_dir, **settings)
 
 
-def mlp(options):
+def race_mlp(options):
     torch.set_num_threads(1)
     loops = {
         "floor": contenders.floor,
         "onward": with_run_folder,
         "usual loop": contenders.usual_loop,
     }
-    report(
-        race(
-            loops | contenders.installed_peers(),
-            options,
-            model=small_mlp,
-            data=examples(),
-            steps=2500,
-        )
-    )
+    loops |= contenders.installed_peers()
+    return race(loops, options, model=small_mlp, data=examples(), steps=2500)
+
+
+def mlp(options):
+    report(race_mlp(options))
 
 
 class PythonDataset:
@@ -106,19 +104,24 @@ def transformer(options):
 
 
 def long_run(options):
-    marks = [(0.0, 0.0)]
+    model, conf = small_mlp(), TrainingConf(max_steps=options.steps, device=options.device)
+    # It reads the clock when the run logs, since a hook on each step would add to the time.
+    if conf.max_steps % (multiple := 10 * conf.summary_freq):
+        raise SystemExit(f"--steps must be a multiple of {multiple:,}.")
+    tenth, marks = conf.max_steps // 10, []
 
     class Marks(Callback):
+        def on_fit_start(self, run):
+            marks.append((0, time.perf_counter(), megabytes()))
+
         def on_log(self, run, values):
-            if run.step % 100_000 == 0:
-                marks.append((time.perf_counter(), megabytes()))
+            if run.step % tenth == 0:
+                marks.append((run.step, time.perf_counter(), megabytes()))
 
     torch.set_num_threads(1)
-    model, conf = small_mlp(), TrainingConf(max_steps=10**6, device=options.device)
     state = TrainState(model, torch.optim.SGD(model.parameters()))
     with tempfile.TemporaryDirectory() as run_dir, quietly():
-        marks[0] = (time.perf_counter(), 0.0)
         Trainer(state, classify, examples(), conf, run_dir=run_dir, callbacks=[Marks()]).fit()
-    for tenth in range(1, 11):
-        seconds, memory = marks[tenth][0] - marks[tenth - 1][0], marks[tenth][1]
-        print(f"up to step {tenth * 100_000:9,}  {seconds * 10:6.1f} µs a step  {memory:6.1f} MB")
+    for (_, began, _), (step, ended, memory) in pairwise(marks):
+        microseconds = 1e6 * (ended - began) / tenth
+        print(f"up to step {step:9,}  {microseconds:6.1f} µs a step  {memory:6.1f} MB")

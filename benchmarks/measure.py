@@ -31,14 +31,26 @@ def alternate(contenders, rounds):
     return {name: values[1:] for name, values in results.items()}
 
 
-def report(seconds, unit="µs"):
-    """Medians, and the median and range of each round's ratio to the first contender."""
+def ratios(seconds, name):
+    """Each round's ratio of this contender to the first."""
     base = next(iter(seconds.values()))
+    return [value / reference for value, reference in zip(seconds[name], base, strict=True)]
+
+
+def report(seconds, unit="µs"):
+    """Medians, and the median and range of the ratios."""
     for name, values in seconds.items():
-        ratios = [value / reference for value, reference in zip(values, base, strict=True)]
+        each = ratios(seconds, name)
         shown = median(values) * {"µs": 1e6, "ms": 1e3}[unit]
-        spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
-        print(f"{name:34} {shown:9.1f} {unit} {median(ratios):7.3f}×  {spread}", flush=True)
+        spread = f"({min(each):.2f} to {max(each):.2f})"
+        print(f"{name:34} {shown:9.1f} {unit} {median(each):7.3f}×  {spread}", flush=True)
+
+
+def print_table(titles, rows):
+    """As Markdown. Each row is printed as it comes."""
+    print(f"| {' | '.join(titles)} |\n{'|---' * len(titles)}|", flush=True)
+    for cells in rows:
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 class Stopwatch:

@@ -95,7 +95,8 @@ def save(options):
             state, device, lambda: torch.save(as_dict(state), folder / f"{state.step}.pt")
         ),
     }
-    costs = alternate({name: in_scratch(way) for name, way in ways.items()}, options.rounds // 2)
+    rounds = max(options.rounds // 2, 1)  # Each takes many seconds.
+    costs = alternate({name: in_scratch(way) for name, way in ways.items()}, rounds)
     print("The pause:")
     report({name: [pause for pause, _ in values] for name, values in costs.items()}, "ms")
     print("All the time that the run loses:")

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from benchmarks.loops import classify
 from benchmarks.measure import quietly
 from onward import Callback, Trainer, TrainingConf, TrainState, setup
 from onward.distributed import World
@@ -103,10 +104,6 @@ def bytes_through_sockets():
     return total
 
 
-def loss_fn(model, batch):
-    return nn.functional.cross_entropy(model(batch[0]), batch[1])
-
-
 def fit(run_dir, layout, steps, after_each_step):
     class Reading(Callback):
         def on_step_end(self, run):
@@ -121,7 +118,7 @@ def fit(run_dir, layout, steps, after_each_step):
         save_network_freq=SAVED,
         save_in_background=False,  # The work is the same, and is then counted at its own step.
         device="cpu",
-        **{"rank_invariant": True} if layout == "rank_invariant" else {},
+        rank_invariant=layout == "rank_invariant",
     )
     device = setup(conf)
     model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
@@ -129,7 +126,7 @@ def fit(run_dir, layout, steps, after_each_step):
     state = TrainState(model, torch.optim.AdamW(model.parameters()))
     data = TensorDataset(torch.randn(1024, WIDTH), torch.randint(WIDTH, (1024,)))
     with quietly():
-        Trainer(state, loss_fn, data, conf, run_dir=run_dir, callbacks=[Reading()]).fit()
+        Trainer(state, classify, data, conf, run_dir=run_dir, callbacks=[Reading()]).fit()
 
 
 def count_on_a_rank(folder, layouts=LAYOUTS):

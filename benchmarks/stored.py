@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch import nn
 
-from benchmarks.kills import everything_but_times, launch, train
+from benchmarks.kills import conclude, everything_but_times, launch, print_warnings, train
 from benchmarks.measure import quietly
 from onward import Callback, Trainer, TrainingConf, TrainState
 from onward.status import read_status
@@ -33,9 +33,10 @@ def store_and_folder():
     store.close()
 
 
-def stored_kills(options, kills=200):
+def stored_kills(options):
     """Each job starts with an empty disk, and must wait for the lease of the one before it."""
     torch.set_num_threads(1)
+    kills = options.kills or 200
     chance, tally = random.Random(0), Counter(mismatches=0, leftovers=0)
     with (
         store_and_folder() as (store, folder),
@@ -64,11 +65,8 @@ def stored_kills(options, kills=200):
             tally["leftovers"] += len(store.leftovers(run))
             attempts = read_status(store.url(run)).attempts
             tally["resumes from a checkpoint"] += sum(it.first_step > 0 for it in attempts)
-        warnings = notes.read_text().splitlines() if notes.exists() else []
-    tally["warnings"] = len(warnings)
-    print(*warnings, ", ".join(f"{n} {name}" for name, n in sorted(tally.items())), sep="\n")
-    if tally["mismatches"] or tally["warnings"] or tally["leftovers"]:
-        raise SystemExit(1)
+        tally["warnings"] = print_warnings(notes)
+    conclude(tally)
 
 
 class Pauses(Callback):
