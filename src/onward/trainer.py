@@ -162,7 +162,9 @@ class Trainer:
     def replay(self, step: int) -> Replay:
         """Redo a step of the run in `run_dir` from the checkpoint before it, and say what it saw.
 
-        Nothing is written, so the run may be live, and afterwards the state is as it was.
+        Nothing is written, so the run may be live, and afterwards the state is as it was. Print the
+        result for a summary. It has the step's `loss`, its examples' `indices`, `gradient_norms` by
+        parameter, and `matches`, which tells whether the loss is the run's own, bit for bit.
         """
         with self._on_its_ranks(), static_shapes():
             return redo_step(self._plan(), step, _run_loop)
