@@ -44,13 +44,20 @@ def _rebase_links(app: Sphinx, included: Path, page: str, text: list[str]) -> No
         return f"[{label}]({target.removeprefix('docs/') if inside else '../' + target})"
 
     text[0] = _LOCAL_LINK.sub(rebased, text[0])
-    _unlink_folders(app, page, text)
+    _adapt_links(app, page, text)
 
 
-def _unlink_folders(app: Sphinx, page: str, text: list[str]) -> None:
-    """The site offers a linked file for download, but it has nothing to show for a folder."""
-    here = (app.srcdir / page).parent
-    text[0] = _LOCAL_LINK.sub(lambda link: link[1 if (here / link[2]).is_dir() else 0], text[0])
+def _adapt_links(app: Sphinx, page: str, text: list[str]) -> None:
+    """The site offers a linked file for download. Two other kinds of link need help."""
+
+    def adapted(link: re.Match[str]) -> str:
+        path, mark, anchor = link[2].partition("#")
+        target = ((app.srcdir / page).parent / path).resolve()
+        if target == app.srcdir.parent / "README.md":
+            return f"[{link[1]}](/index.md{mark}{anchor})"
+        return link[1] if target.is_dir() else link[0]  # The site has no page for a folder.
+
+    text[0] = _LOCAL_LINK.sub(adapted, text[0])
 
 
 def _convert_docstring(
@@ -77,6 +84,6 @@ def _tidy_signature(
 
 def setup(app: Sphinx) -> None:
     app.connect("include-read", _rebase_links)
-    app.connect("source-read", _unlink_folders)
+    app.connect("source-read", _adapt_links)
     app.connect("autodoc-process-docstring", _convert_docstring)
     app.connect("autodoc-process-signature", _tidy_signature)
