@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before torch loads, and inherited by every process that a test starts: the suite runs in parallel.
@@ -28,6 +29,19 @@ def pytest_configure(config):
     # The other tests fork, which a process can't do once it has started CUDA.
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports leave a million objects that live to the end. Each full garbage collection
+    would walk them again, and in a forked process also copy their pages."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+        gc.collect()
+        gc.freeze()
 
 
 @pytest.fixture(params=["host", "device"])

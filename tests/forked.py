@@ -1,11 +1,15 @@
-"""Processes that start at once: forks of one that has imported torch, but none of a user's code.
+"""Processes that start at once: forks of one that has imported torch and the Trainer, but none of
+a user's code.
 
-They share the seed of `hash()`, so whatever depends on that needs a real process.
+They share the seed of `hash()` with each other, and don't go through Python's start and exit.
+Whatever depends on those, or on what gets imported, needs a real process.
 """
 
 import atexit
+import contextlib
 import functools
 import gc
+import importlib
 import json
 import multiprocessing.util
 import os
@@ -18,10 +22,20 @@ import tempfile
 import traceback
 from pathlib import Path
 
+_PRELOADED = (
+    "torch._dynamo",  # Any optimizer imports it.
+    "pydantic.type_adapter",  # Typer imports it to parse an argument.
+    "sklearn.datasets",
+    "onward.trainer",
+    "onward.yaml_jobs.build",
+    "onward.audit.probe",
+    "onward.cli",
+)
+
 
 @functools.cache
 def _server():
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     server = subprocess.Popen([sys.executable, "-P", __file__], process_group=0, **pipes)
     # xdist kills a worker that is slow to exit, and the server then learns of it only by the end
     # of its input. A fork of ours, such as a rank or a data worker, must not hold that open.
@@ -30,12 +44,27 @@ def _server():
     return server
 
 
-def call(command, *, stdout, env=None, cwd=None, **_):
-    """Like `subprocess.call` for `python [-P] -m MODULE ...` or `python SCRIPT ...`."""
+def call(command, *, stdout, env=None, cwd=None, kill_when=None, **_):
+    """Like `subprocess.call` for `python [-P] -m MODULE ...` or `python SCRIPT ...`.
+
+    The process gets SIGKILL as soon as `kill_when()` is true.
+    """
     words = [str(word) for word in command[1:] if word != "-P"]
     request = [words, str(cwd or Path.cwd()), dict(env or os.environ), stdout.name]
-    print(json.dumps(request), file=_server().stdin, flush=True)
-    return int(_server().stdout.readline())
+    _server().stdin.write(f"{json.dumps(request)}\n".encode())
+    answers = _server().stdout
+    pid = int(answers.readline())
+    try:
+        while not select.select([answers], [], [], 0.005 if kill_when else None)[0]:
+            if kill_when():
+                break
+    finally:
+        # Also when a test times out, or the next one would get this one's exit code.
+        if not select.select([answers], [], [], 0)[0]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        code = int(answers.readline())
+    return code
 
 
 def python(*arguments, code=0, **options):
@@ -91,12 +120,11 @@ def _end_with_all_children():
 
 
 if __name__ == "__main__":
-    import hydra  # noqa: F401
-    import sklearn.datasets  # noqa: F401
-    import torch._dynamo  # noqa: F401  (any optimizer imports it)
-    import typer  # noqa: F401
-
+    gc.disable()
+    for name in _PRELOADED:
+        importlib.import_module(name)
     gc.freeze()
+    gc.enable()
     for line in sys.stdin:
         if (child := os.fork()) == 0:
             code = _become(*json.loads(line))
@@ -105,5 +133,6 @@ if __name__ == "__main__":
             sys.stdout.flush()
             sys.stderr.flush()
             os._exit(code)
+        print(child, flush=True)
         print(_wait_for(child), flush=True)
     _end_with_all_children()

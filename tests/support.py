@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import forked
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -67,14 +68,8 @@ def wait_until(condition, process=None, timeout=120):
 
 def kill_after_a_checkpoint(run_dir, *arguments):
     """Start `onward train ARGUMENTS`, and kill -9 it once it has a checkpoint."""
-    process = start(*ONWARD, "train", *arguments, f"run_dir={run_dir}")
-    try:
-        wait_until(lambda: checkpoint_steps(run_dir), process)
-    finally:
-        if process.poll() is None:
-            os.killpg(process.pid, signal.SIGKILL)
-        process.communicate()
-    assert process.returncode == -signal.SIGKILL, "the run ended before it could be killed"
+    command = ["train", *arguments, f"run_dir={run_dir}"]
+    forked.onward(*command, kill_when=lambda: checkpoint_steps(run_dir), code=-signal.SIGKILL)
 
 
 def checkpoint_steps(run_dir):

@@ -12,6 +12,7 @@ import zipfile
 from pathlib import Path
 
 import elsewhere
+import forked
 import numpy as np
 import peft
 import pytest
@@ -78,7 +79,7 @@ def test_a_yaml_job_starts_from_a_lightning_checkpoint(tmp_path):
     (tmp_path / "mine.py").write_text(yaml_job.CODE)
     (job := tmp_path / "job.yaml").write_text(yaml_job.JOB)
     overrides = [f"init_from='{path}'", f"run_dir={run}", "optimizer.lr=0", "training.max_steps=2"]
-    support.onward("train", job, *overrides)
+    forked.onward("train", job, *overrides)
     saved = load_file(support.checkpoint_path(run) / "model.safetensors")
     support.assert_same_tensors(saved, trained.state_dict())
     assert describe(run).stats.iterations == SAVED_AT + 2

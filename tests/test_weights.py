@@ -3,6 +3,7 @@
 import json
 import os
 
+import forked
 import pytest
 import support
 import torch
@@ -37,10 +38,10 @@ def test_exports_of_the_newest_the_best_and_the_average(trained, tmp_path):
 
 def test_the_commands(trained, tmp_path):
     run_dir, file = trained[0].run_dir, tmp_path / "new folder" / "weights.safetensors"
-    support.onward("export", run_dir, file)
-    shown = support.onward("inspect", file).split()
+    forked.onward("export", run_dir, file)
+    shown = forked.onward("inspect", file).split()
     assert shown[:2] == ["iterations", "18"] and "0.weight float32 [8, 4]" in " ".join(shown)
-    described = json.loads(support.onward("inspect", support.checkpoint_path(run_dir), "--json"))
+    described = json.loads(forked.onward("inspect", support.checkpoint_path(run_dir), "--json"))
     assert described["record"] == vars(describe(file).stats)
     assert described["tensors"]["3.bias"] == {"dtype": "float32", "shape": [1]}
 

@@ -6,6 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
+import forked
 import pytest
 import support
 
@@ -28,7 +29,7 @@ def assert_copy_of_the_log(read, name, run_dir):
 def test_saved_at_10_killed_at_14_finished_at_20(tmp_path, train, read):
     run_dir = tmp_path / "run"
     job = Path(__file__).with_name("toy_job.py")
-    support.run(sys.executable, job, run_dir, code=-signal.SIGKILL)
+    forked.python(job, run_dir, code=-signal.SIGKILL)
     assert support.read_log(run_dir)[-1]["step"] == 13
 
     train(run_dir, [logger() for logger in NAMES.values()])

@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 
+import forked
 import pytest
 import support
 import torch
@@ -102,7 +103,7 @@ def snapshot(folder):
 def test_the_command_repeats_the_logged_score_and_writes_nothing(train, tmp_path):
     moved = shutil.move(train("loggers=[csv]"), tmp_path / "moved [1]")
     before = snapshot(moved)
-    lines = support.onward("evaluate", moved, "--batches", 20).splitlines()
+    lines = forked.onward("evaluate", moved, "--batches", 20).splitlines()
     printed = dict(line.split() for line in lines if line.startswith(("validation/", TIMED)))
     logged = support.read_log(moved)[-1]["validation/loss"]
     assert printed.pop("validation/loss") == f"{logged:.6g}"

@@ -44,6 +44,9 @@ KILLER = """
 import os, signal
 from onward import Callback
 
+if "KILL_AT" in os.environ:
+    os.setpgrp()  # The kill is for the job and its workers, and not for what started them.
+
 class Kill(Callback):
     def on_step_end(self, run):
         if run.step == int(os.environ.get("KILL_AT", -1)):
@@ -106,9 +109,7 @@ def kill_at(step, *arguments):
     Path("killer.py").write_text(KILLER)
     callback = "callbacks=[{_target_: killer.Kill}]"
     environment = os.environ | {"KILL_AT": str(step)}
-    process = support.start(*support.ONWARD, "train", *arguments, callback, env=environment)
-    printed = process.communicate(timeout=240)[0]
-    assert process.returncode == -signal.SIGKILL, printed
+    forked.onward("train", *arguments, callback, env=environment, code=-signal.SIGKILL)
 
 
 def test_a_run_and_its_cool_down_end_with_the_same_bits_through_kills(three):

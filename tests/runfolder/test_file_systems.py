@@ -7,9 +7,9 @@ import json
 import os
 import shutil
 import stat
-import sys
 from pathlib import Path
 
+import forked
 import pytest
 import support
 
@@ -129,9 +129,7 @@ def test_a_url_of_another_kind_is_no_run_dir(tmp_path, train, monkeypatch, url):
 
 
 def test_it_is_refused_from_yaml_too(tmp_path):
-    output = support.run(
-        sys.executable, "-m", "onward", "train", "wave", "run_dir=ftp://b/r", cwd=tmp_path, code=1
-    )
+    output = forked.onward("train", "wave", "run_dir=ftp://b/r", cwd=tmp_path, code=1)
     assert "begins with ftp://" in output and "Traceback" not in output
     assert not [*tmp_path.iterdir()]
 
