@@ -208,3 +208,24 @@ def test_without_data_it_says_what_to_give(tmp_path):
 def test_bad_settings(folder, key):
     with pytest.raises(InputError, match=f"data.{key.partition('=')[0]}"):
         build(folder, "null", f"data.{key}")
+
+
+@pytest.mark.parametrize(
+    ("matrix", "shown"),
+    [
+        ((0, 1, -1, 0), lambda frames: np.rot90(frames, -1, (1, 2))),  # a phone held upright
+        ((0, -1, 1, 0), lambda frames: np.rot90(frames, 1, (1, 2))),
+        ((-1, 0, 0, -1), lambda frames: np.rot90(frames, 2, (1, 2))),
+        ((-1, 0, 0, 1), lambda frames: frames[:, :, ::-1]),
+        ((0, 1, 1, 0), lambda frames: frames.swapaxes(1, 2)),
+    ],
+)
+def test_a_phones_video_is_upright(tmp_path, matrix, shown):
+    def packed(a, b, c, d):
+        return (np.array([a, b, 0, c, d, 0, 0, 0, 2**14]) << 16).astype(">i4").tobytes()
+
+    write_video(tmp_path / "plain.mp4", scene(0, 3))
+    movie, track_header, track = (tmp_path / "plain.mp4").read_bytes().partition(b"tkhd")
+    turned = track.replace(packed(1, 0, 0, 1), packed(*matrix), 1)
+    (tmp_path / "phone.mp4").write_bytes(movie + track_header + turned)
+    np.testing.assert_array_equal(read(tmp_path / "phone.mp4"), shown(read(tmp_path / "plain.mp4")))

@@ -124,4 +124,16 @@ def _video_frames(file: Path) -> Iterator[Image.Image]:
                 raise ValueError("there is no decoder for it")
             _check_size(stream.width, stream.height)
             for frame in container.decode(stream):
-                yield Image.fromarray(frame.to_ndarray(format="rgb24"))
+                yield Image.fromarray(_upright(frame))
+
+
+def _upright(frame: Any) -> np.ndarray:
+    """A phone stores its sensor's rows, and a matrix that says how to turn or mirror them."""
+    pixels: np.ndarray = frame.to_ndarray(format="rgb24")
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return pixels
+    # The pixel at (x, y) is shown at (a·x + c·y, b·x + d·y).
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
