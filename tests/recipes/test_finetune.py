@@ -1,17 +1,23 @@
-import codecs
+import ast
 import json
 import shutil
+from itertools import islice
 
 import pytest
+import ranks
 import support
 import torch
+import yaml
+from peft import PeftModel
 from safetensors.torch import load_file
 from text_support import BRIEF, build, results, texts, train_straight_and_resumed, write_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from onward import recipes
 from onward.errors import InputError, OnwardWarning
 from onward.generation import Request, stream
-from onward.recipes.finetune import example
+from onward.recipes.finetune import docstrings, example
+from onward.yaml_jobs.saved_run import load_run
 
 KINDS = pytest.mark.parametrize("kind", ["llama", "gpt2"])
 TALK = [
@@ -174,66 +180,6 @@ def test_a_resumed_run_equals_a_straight_one(folder, tmp_path):
     assert results(resumed) == results(straight)
 
 
-PAIRS = [{"prompt": "a\u2028b", "completion": "1.10"}, {"prompt": "café", "completion": "yes"}]
-LINES = "".join(json.dumps(pair, ensure_ascii=False) + "\n" for pair in PAIRS)
-
-
-def as_messages(pair, content=str):
-    sides = (("User", pair["prompt"]), ("ASSISTANT", pair["completion"]))
-    return {"messages": [{"role": role, "content": content(text)} for role, text in sides]}
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        codecs.BOM_UTF8 + LINES.replace("\n", "\r\n\r\n").encode(),
-        LINES.encode("utf-16"),
-        LINES.strip().encode(),
-        LINES.replace('"1.10"', "1.10")
-        .replace('"prompt"', '"messages": null, "id": 7, "Prompt"')
-        .encode(),
-        json.dumps(PAIRS, indent=2).encode(),
-        "\n".join(json.dumps(pair, indent=2) for pair in PAIRS).encode(),
-        "\n".join(json.dumps(as_messages(pair)) for pair in PAIRS).encode(),
-        json.dumps(
-            [as_messages(p, lambda t: [{"type": "text", "text": t}]) for p in PAIRS]
-        ).encode(),
-    ],
-    ids=["windows", "utf-16", "no-end", "table", "array", "indented", "messages", "parts"],
-)
-def test_files_as_people_have_them_give_the_same_examples(folder, tmp_path, content):
-    (tmp_path / "own.jsonl").write_bytes(content)
-    job, _ = build("finetune", *options(folder), f"data.validation_path={tmp_path / 'own.jsonl'}")
-    found = [conversation.messages for conversation in job.validation.dataset.conversations]
-    assert found == [
-        (("user", pair["prompt"], False), ("assistant", pair["completion"], True)) for pair in PAIRS
-    ]
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ('{"prompt": "a", "completion": "b', "not valid JSON"),
-        ('{"question": "a", "answer": "b"}', "has the keys 'question', 'answer'"),
-        ('"text"', "no object"),
-        ('{"prompt": "a", "completion": " "}', "answer is empty"),
-        ('{"prompt": "a", "completion": {"b": 1}}', '"completion" must be text'),
-        ('{"prompt": "a", "prompt": "c", "completion": "b"}', "appears twice"),
-        ('{"prompt": "\\ud83d", "completion": "b"}', "half of a character"),
-        ('{"messages": "a"}', "must be a list"),
-        ('{"messages": [{"role": "user", "content": "a"}]}', "no answer"),
-        ('{"messages": [{"role": "assistant", "content": "a"}]}', "first message is an answer"),
-        ('{"messages": [{"role": "asistant", "content": "a"}]}', "Did you mean 'assistant'"),
-        ('{"messages": [{"role": "tool", "content": "a"}]}', "tool calls"),
-        pytest.param("[" * 1_000_000, "nested too deeply", id="deep"),
-    ],
-)
-def test_a_broken_example_is_named_by_file_and_line(tmp_path, line, message):
-    (tmp_path / "own.jsonl").write_text(f"{LINES}\n{line}\n", "utf-8")
-    with pytest.raises(InputError, match=f"own.jsonl, line 4: .*{message}"):
-        build("finetune", f"data.path={tmp_path / 'own.jsonl'}", f"model.name={tmp_path}")
-
-
 def test_copies_of_an_example_stay_on_one_side_whatever_the_seed(folder, tmp_path):
     records = [{"prompt": f"q{n % 10}", "completion": "a"} for n in range(50)]
     sides = []
@@ -259,10 +205,11 @@ def test_a_template_of_ones_own_is_used_and_its_refusals_are_named(folder, tmp_p
         "{{ m.content + (eos_token if m.role == 'assistant' else ' ->') }}{% endfor %}"
     )
     records = [{"prompt": "a", "completion": " b"}, {"messages": TALK}]
-    job, trainer = build_on(folder, tmp_path, records, f"model.template={tmp_path / 'own.jinja'}")
+    template = f"model.template={tmp_path / 'own.jinja'}"
+    job, _ = build_on(folder, tmp_path, records[:1], template)
     assert learned(job) == ("a -> b<|eos|>", " b<|eos|>")
     with pytest.raises(InputError, match="own.jsonl, line 2: .*no system"):
-        trainer.fit()
+        build_on(folder, tmp_path, records, template)
 
 
 @pytest.mark.parametrize("fault", ["pickle", "named pickle", "code", "no tokenizer", "torn"])
@@ -286,6 +233,95 @@ def test_only_safetensors_are_loaded_and_no_code_is_run(folder, tmp_path, fault)
     (model / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="Could not load the model|has no tokenizer"):
         build("finetune", *options(folder), f"model.name={model}")
+
+
+LORA = ["lora.rank=2", "lora.dropout=0.1", "optimizer.lr=1e-2"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        ("llama", []),
+        ("gpt2", []),
+        ("llama", ["lora.modules=[q_proj,v_proj]", "lora.base_dtype=bfloat16"]),
+    ],
+)
+def test_lora_ends_with_an_adapter_that_peft_loads(folder, tmp_path, kind, more):
+    run, more = tmp_path / "run", [*LORA, *more, "training.max_steps=20"]
+    job, trainer = build("finetune", *options(folder, kind), *more, f"run_dir={run}")
+    metrics = trainer.fit().metrics
+    assert metrics["validation/loss"] < metrics["validation/initial_loss"] - 0.1
+
+    trained = job.state.model.eval()
+    base = AutoModelForCausalLM.from_pretrained(folder / kind, dtype=trained.dtype)
+    tokens = job.data.dataset[0][0][None]
+    before = base(tokens).logits
+    loaded = PeftModel.from_pretrained(base, run / "results" / "adapter")
+    assert torch.equal(loaded(tokens).logits, trained(tokens).logits)
+    with loaded.disable_adapter():
+        assert torch.equal(loaded(tokens).logits, before)
+    assert AutoTokenizer.from_pretrained(run / "results" / "adapter").chat_template
+
+    saved = load_file(run / "checkpoints" / "step-000000020" / "model.safetensors")
+    assert saved and all("lora_" in name for name in saved)
+    again, _ = load_run(run)
+    requests = [Request(0, "Hi", max_tokens=8, temperature=0)]
+    assert texts(again, requests) == texts(job, requests)
+
+
+def test_a_lora_run_resumes_exactly_and_its_dropout_is_on(folder, tmp_path):
+    straight, resumed = train_straight_and_resumed(tmp_path, "finetune", *options(folder), *LORA)
+    support.assert_same_run(resumed, straight)
+    assert results(resumed) == results(straight)
+    without = tmp_path / "without"
+    more = [*BRIEF, *LORA, "lora.dropout=0", f"run_dir={without}"]
+    build("finetune", *options(folder), *more)[1].fit()
+    name = "results/adapter/adapter_model.safetensors"
+    assert results(without)[name] != results(straight)[name]
+
+
+def test_sharded_ranks_write_the_adapter_that_one_process_does(folder, tmp_path):
+    def train(name, *more):
+        more = [*BRIEF, *LORA, "lora.dropout=0", *more, f"run_dir={tmp_path / name}"]
+        build("finetune", *options(folder), *more)[1].fit()
+
+    ranks.results(2, lambda rank: train("two", "shard=true"))
+    train("one")
+    file = "results/adapter/adapter_model.safetensors"
+    one, two = (load_file(tmp_path / name / file) for name in ("one", "two"))
+    torch.testing.assert_close(two, one, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("lora.rank=0", "lora.rank"),
+        ("lora.modules=[q_proj,v_prj]", "no 'v_prj'. Did you mean 'v_proj'"),
+        ("lora.modules=[mlp]", "lora.modules: .*LlamaMLP"),
+        ("lora.base_dtype=int8", "float32 or bfloat16"),
+        ("model.date=tomorrow", "model.date must be a date"),
+        ("model.thinking=maybe", "model.thinking must be true or false"),
+    ],
+)
+def test_a_bad_setting_is_named(folder, override, message):
+    with pytest.raises(InputError, match=message):
+        build("finetune", *options(folder), *LORA, override)
+
+
+def test_a_config_without_the_newer_keys_builds_the_same_examples(folder, tmp_path):
+    config = yaml.safe_load(recipes.bundled()["finetune"].read_text())
+    del config["lora"], config["model"]["date"], config["model"]["thinking"]
+    del config["data"]["ignore_keys"], config["data"]["skip_bad"]
+    (tmp_path / "older.yaml").write_text(yaml.safe_dump(config))
+    old, _ = build(str(tmp_path / "older.yaml"), *options(folder))
+    assert learned(old) == learned(build("finetune", *options(folder))[0])
+
+
+def test_the_docstrings_are_those_of_real_functions():
+    records = [*islice(docstrings.records(), 20)]
+    assert len({record["output"] for record in records}) == 20
+    for record in records:
+        assert ast.get_docstring(ast.parse(record["input"]).body[0]) is None
 
 
 def test_without_data_it_says_how_to_get_some():

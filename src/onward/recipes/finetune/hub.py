@@ -18,8 +18,8 @@ with needs_extra("recipes"):
     from transformers.utils.logging import disable_progress_bar
 
 
-def load_pretrained(name: str, revision: str | None) -> tuple[Any, Any]:
-    """The model, in float32, and its tokenizer."""
+def load_pretrained(name: str, revision: str | None, dtype: torch.dtype) -> tuple[Any, Any]:
+    """The model and its tokenizer."""
     # Or transformers would ask a service on the Hub to convert a model that has only pickles.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     if sys.stderr is None or not sys.stderr.isatty():
@@ -33,7 +33,7 @@ def load_pretrained(name: str, revision: str | None) -> tuple[Any, Any]:
         if named and ".safetensors" not in named:
             raise ValueError(f"its weights are in {named}")
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, use_safetensors=True, output_loading_info=True, **options
+            name, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
         )
         (model, report), tokenizer = loaded, AutoTokenizer.from_pretrained(name, **options)
         if report["missing_keys"]:
@@ -51,30 +51,44 @@ def load_pretrained(name: str, revision: str | None) -> tuple[Any, Any]:
 
 
 class Export(Callback):
-    """At the end, writes the model and its tokenizer to results/model, for `from_pretrained`."""
+    """At the end, writes a folder for `from_pretrained`, with the tokenizer: results/model, or
+    results/adapter if there is an `adapter`, which is peft's wrapper around the model."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, adapter: Any = None) -> None:
+        self._tokenizer, self._adapter = tokenizer, adapter
 
     def on_fit_end(self, run: Run) -> None:
         if run.run_dir is None:
             return
         model: Any = run.state.model
-        folder = run.run_dir / "results" / "model"
-        whole: dict[int, Any] = {}  # by identity, so that tied weights stay tied
-        weights = {}
-        for name, weight in model.state_dict(keep_vars=True).items():
-            if id(weight) not in whole:
-                part = weight.detach()
-                whole[id(weight)] = part.full_tensor().cpu() if is_sharded(part) else part
-            weights[name] = whole[id(weight)]
-        World.on_host().on_first(lambda: self._write(model, weights, folder))
+        if self._adapter is None:
+            weights = model.state_dict(keep_vars=True)
+        else:
+            weights = {name: p for name, p in self._adapter.named_parameters() if p.requires_grad}
+        folder = run.run_dir / "results" / ("model" if self._adapter is None else "adapter")
+        whole = _gathered(weights)
+        World.on_host().on_first(lambda: self._write(model, whole, folder))
 
     def _write(self, model: Any, weights: dict[str, Any], folder: Path) -> None:
         try:
             with replace_folder(folder) as draft:
-                model.save_pretrained(draft, state_dict=weights)
+                if self._adapter is None:
+                    model.save_pretrained(draft, state_dict=weights)
+                else:  # By default, peft asks the Hub whether the embeddings were resized.
+                    self._adapter.save_pretrained(
+                        str(draft), state_dict=weights, save_embedding_layers=False
+                    )
+                    model.generation_config.save_pretrained(draft)
                 self._tokenizer.save_pretrained(draft)
         except SafetensorError as error:
             raise WriteError(f"Could not write {folder}: {error}.") from error
-        print(f"The model is in {folder}, for from_pretrained().", flush=True)
+        print(f"The {folder.name} is in {folder}, for from_pretrained().", flush=True)
+
+
+def _gathered(weights: dict[str, Any]) -> dict[str, Any]:
+    whole: dict[int, Any] = {}  # by identity, so that tied weights stay tied
+    for weight in weights.values():
+        if id(weight) not in whole:
+            part = weight.detach()
+            whole[id(weight)] = part.full_tensor().cpu() if is_sharded(part) else part
+    return {name: whole[id(weight)] for name, weight in weights.items()}

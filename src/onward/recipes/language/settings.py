@@ -36,9 +36,20 @@ def choice(config: Any, key: str, *choices: str) -> str:
     return str(setting(config, key, " or ".join(choices), lambda value: value in choices))
 
 
-def path(config: Any, key: str) -> Path | None:
+def flag(config: Any, key: str) -> bool | None:
+    """None if the key is null, or is newer than a saved config."""
+    value = setting(config, key, "true or false", lambda value: isinstance(value, bool | None))
+    return None if value is None else bool(value)
+
+
+def text(config: Any, key: str) -> str | None:
     value = OmegaConf.select(config, key)
-    return None if value is None else Path(str(value)).expanduser()
+    return None if value is None else str(value)
+
+
+def path(config: Any, key: str) -> Path | None:
+    value = text(config, key)
+    return None if value is None else Path(value).expanduser()
 
 
 def adamw(config: Any, model: nn.Module) -> torch.optim.AdamW:
