@@ -7,8 +7,11 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: .venv/.recipes
 	$(BIN)/onward train digits run_dir=runs/digits
 
+# The tests start hundreds of processes, and where Python writes no bytecode, each would compile src.
+# A third worker keeps two cores busy while a test waits for the disk, a rank or a timeout.
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -n 3 --dist loadfile
 
 test-gpu: .venv/.dev
 	$(BIN)/pytest --gpu tests/gpu

@@ -42,6 +42,7 @@ def pytest_collection():
         gc.enable()
         gc.collect()
         gc.freeze()
+        gc.set_threshold(10_000)  # Later imports would set off many collections.
 
 
 @pytest.fixture(params=["host", "device"])

@@ -2,6 +2,8 @@
 
 import json
 import re
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import support
 from checking import difference, script, where
 
 from onward import audit
+from onward.cli import main
 from onward.errors import InputError
 
 
@@ -279,10 +282,14 @@ def test_bad_input(call, message):
         call()
 
 
-def test_the_command_hands_a_script_its_arguments():
+def test_the_command_hands_a_script_its_arguments(monkeypatch, capsys):
     path = script("assert sys.argv[1:] == ['--steps', '3', '--help'], sys.argv")
-    printed = support.onward("check", "--json", "--steps", 6, path, "--steps", 3, "--help")
-    assert json.loads(printed.splitlines()[0]) == {
+    words = ["check", "--json", "--steps", "6", str(path), "--steps", "3", "--help"]
+    monkeypatch.setattr(sys, "argv", ["onward", *words])
+    monkeypatch.setattr(warnings, "formatwarning", warnings.formatwarning)  # The command sets it.
+    with pytest.raises(SystemExit, match=r"^0$"):
+        main()
+    assert json.loads(capsys.readouterr().out.splitlines()[0]) == {
         "ok": True,
         "steps": 6,
         "restart_step": 3,

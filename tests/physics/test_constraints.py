@@ -1,11 +1,7 @@
-import json
 import math
-import os
-import sys
-from pathlib import Path
 
 import pytest
-import support
+import ranks
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -105,13 +101,12 @@ def test_accumulation_trains_like_one_large_batch():
     assert_close(mixed_problem(6), mixed_problem(1), rtol=1e-8, atol=1e-10)
 
 
-def test_three_ranks_train_like_one(tmp_path):
-    environment = {**os.environ, "PYTHONPATH": str(support.ROOT / "tests")}
-    support.run(*support.torchrun(3), __file__, tmp_path, env=environment)
-    ranks = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("*.json"))]
-    assert len(ranks) == 3 and ranks[0] == ranks[1] == ranks[2]
-    for result in ranks[0]:
-        assert_close(tuple(result), mixed_problem(1), rtol=1e-8, atol=1e-10)
+def test_three_ranks_train_like_one():
+    # Batches that are split over the ranks, and then whole ones.
+    found = ranks.results(3, lambda rank: [mixed_problem(1), mixed_problem(3)])
+    assert len(found) == 3 and found[0] == found[1] == found[2]
+    for result in found[0]:
+        assert_close(result, mixed_problem(1), rtol=1e-8, atol=1e-10)
 
 
 def test_data_workers_change_nothing():
@@ -212,9 +207,3 @@ def test_what_would_spoil_derivatives_is_refused_with_the_reason():
     compiled.compile(backend="aot_eager")
     with pytest.raises(InputError, match="uncompiled"):
         fit(constraints, compiled)
-
-
-if __name__ == "__main__":
-    # Batches that are split over the ranks, and then whole ones.
-    results = [mixed_problem(1), mixed_problem(3)]
-    Path(sys.argv[1], f"{torch.distributed.get_rank()}.json").write_text(json.dumps(results))

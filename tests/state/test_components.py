@@ -15,6 +15,7 @@ import schedulefree
 import support
 import torch
 import torch._dynamo  # Any optimizer imports it, so every fork would.
+import torch.export._trace  # Likewise, for FX.
 import torchmetrics as tm
 import toy
 import transformers as hf
