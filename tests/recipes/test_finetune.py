@@ -8,6 +8,7 @@ import ranks
 import support
 import torch
 import yaml
+from omegaconf import OmegaConf
 from peft import PeftModel
 from safetensors.torch import load_file
 from text_support import BRIEF, build, results, texts, train_straight_and_resumed, write_model
@@ -16,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from onward import recipes
 from onward.errors import InputError, OnwardWarning
 from onward.generation import Request, stream
+from onward.recipes import finetune
 from onward.recipes.finetune import docstrings, example
 from onward.yaml_jobs.saved_run import load_run
 
@@ -315,6 +317,13 @@ def test_a_config_without_the_newer_keys_builds_the_same_examples(folder, tmp_pa
     (tmp_path / "older.yaml").write_text(yaml.safe_dump(config))
     old, _ = build(str(tmp_path / "older.yaml"), *options(folder))
     assert learned(old) == learned(build("finetune", *options(folder))[0])
+
+
+def test_the_recipe_builds_from_its_own_file_alone(folder):
+    config = OmegaConf.load(recipes.bundled()["finetune"])
+    config.data.path, config.model.name = str(folder / "orders.jsonl"), str(folder / "llama")
+    job = finetune.build(config, lambda model: model)
+    assert learned(job) == learned(build("finetune", *options(folder))[0])
 
 
 def test_the_docstrings_are_those_of_real_functions():

@@ -224,10 +224,11 @@ def start_fit(
 def _warn_of_idle_ranks(batching: Batching, data: Data) -> None:
     ranks, counts = batching.world.size, (batching.batches, *batching.schedule.values())
     splits = any(count % ranks for count in counts) and not batching.rank_invariant
+    key = "grad_agg_freq" if batching.batches % ranks else "each value of grad_agg_schedule"
     if splits and batching.batch_size < ranks and data.batches is None:
         warn(
             f"A batch of {batching.batch_size} is split over {ranks} ranks, so some stay "
-            "idle. Make grad_agg_freq a multiple of the number of ranks."
+            f"idle. Make {key} a multiple of the number of ranks."
         )
 
 

@@ -69,7 +69,7 @@ def adamw(config: Any, model: nn.Module) -> torch.optim.AdamW:
         betas=(first, second),
         weight_decay=number(config, "optimizer.weight_decay"),
         # On a CPU, the fused kernel rounds a shard otherwise than the whole.
-        fused=not (config.shard and config.training.rank_invariant),
+        fused=not (flag(config, "shard") and flag(config, "training.rank_invariant")),
     )
 
 
