@@ -75,11 +75,13 @@ def train(job):
         OnExceptionCheckpoint(job.folder),
     ]
     purge_step = saved_step(job) if job.extra_code else None
+    # With a longer queue, a kill could lose events from before the checkpoint.
+    logger = TensorBoardLogger(job.folder, "log", version=0, purge_step=purge_step, max_queue=1)
     trainer = lightning.Trainer(
         max_steps=common.STEPS,
         deterministic=True,
         callbacks=[*callbacks, SaveGenerator()] if job.extra_code else callbacks,
-        logger=TensorBoardLogger(job.folder, "log", version=0, purge_step=purge_step),
+        logger=logger,
         log_every_n_steps=1,
         enable_progress_bar=False,
         accelerator="cpu",
