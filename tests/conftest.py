@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -29,6 +30,14 @@ def pytest_configure(config):
     # The other tests fork, which a process can't do once it has started CUDA.
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        _let_no_waking_thread_preempt()
+
+
+def _let_no_waking_thread_preempt():
+    """With more ranks than cores, gloo's thread would take the core from the one whose lock it
+    needs, and spin. Every process that a test starts inherits this, on Linux."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.hookimpl(wrapper=True)
