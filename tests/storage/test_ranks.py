@@ -143,7 +143,7 @@ def test_a_stalled_job_leaves_every_ranks_stacks_in_the_bucket(store, tmp_path):
         time.sleep(600 * run.rank)
 
     def fit(rank):
-        toy.job(store.url(), callbacks=[At(7, stuck)], hang_timeout_minutes=0.05).fit()
+        toy.job(store.url(), callbacks=[At(7, stuck)], hang_timeout_minutes=0.1).fit()
 
     assert on_machines(2, tmp_path, fit, ranks.outcomes) == [None, None]
     status = read_status(store.url())
