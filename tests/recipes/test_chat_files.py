@@ -78,6 +78,13 @@ FORMS = [
     ({"instruction": "q", "context": "c", "response": "r", "category": "qa"}, "u:q\nc a:[r]"),
     ({"input": "q", "output": "r"}, SHORT),
     ({"query": "q", "response": "r"}, SHORT),
+    ({"question": "q", "answer": "r", "masked": False}, SHORT),
+    ({"problem": "q", "solution": "r", "answer": "7"}, SHORT),
+    ({"query": "q", "context": "c", "response": "r"}, "u:q\nc a:[r]"),
+    (ALPACA | {"input": "c", "prompt": "Task: q. Input: c"}, "u:q\nc a:[r]"),
+    ({"input": [user()], "output": "r", "reasoning": "off"}, SHORT),
+    ({"messages": [user([{"type": "text", "value": "q"}]), answer([{"text": "r"}])]}, SHORT),
+    ({"messages": [user(), answer(channel="final")]}, SHORT),
     ({"system_prompt": "be", "query": "q", "response": "r", "history": '[["p", "o"]]'}, LONG),
     (PAIR | {"history": [user("p"), answer("o")], "system": "be"}, LONG),
     (PAIR | {"input": "q"}, SHORT),
@@ -94,7 +101,7 @@ FORMS = [
     (PAIR | {"label": "sports"}, SHORT),
     *(
         ({"messages": [user("p"), answer("o", **mark), user(), answer()]}, "u:p a:o " + SHORT)
-        for mark in ({"loss": False}, {"weight": 0}, {"loss_scale": 0.0}, {"train": False})
+        for mark in ({"loss": False}, {"weight": 0}, {"loss_mask": False}, {"train": 0.0})
     ),
 ]
 
@@ -164,10 +171,15 @@ def test_an_example_marked_as_bad_is_left_out_and_that_is_said(build_on, capsys,
 
 
 UNSUPPORTED = "images image audios videos video objects tools chosen rejected rejected_response"
-UNSUPPORTED += " rejected_messages negative_messages chat_template_kwargs documents loss_mask"
+UNSUPPORTED += " rejected_messages negative_messages chat_template_kwargs documents mask"
 BROKEN = [
     ('{"prompt": "a", "completion": "b', "not valid JSON"),
-    ('{"question": "a", "answer": "b"}', "has the keys 'question', 'answer'"),
+    ('{"title": "a", "body": "b"}', "has the keys 'title', 'body'"),
+    (ALPACA | {"query": "other"}, 'two questions, "instruction" and "query"'),
+    (PAIR | {"chosen": False}, 'it has "chosen"'),
+    (PAIR | {"loss_mask": [0, 1]}, '"loss_mask" must be 0 or 1'),
+    ({"messages": [user(), answer(channel="analysis")]}, '"channel"'),
+    ({"conversation": [{"input": "a", "output": "b"}]}, "keys 'input', 'output', and no \"role"),
     ('"text"', "no object"),
     ('{"prompt": "a", "completion": " "}', "answer is empty"),
     ('{"prompt": "a", "completion": {"b": 1}}', '"completion" must be text'),
@@ -211,6 +223,21 @@ def test_a_refused_key_can_be_ignored_and_bad_examples_left_out(build_on):
         build_on(mixed)
     with pytest.warns(OnwardWarning, match="1 of 3 examples are left out.*line 3.*empty"):
         job, _ = build_on(mixed, "data.ignore_keys=[images]", "data.skip_bad=true")
+    assert shown(job) == [SHORT, SHORT]
+
+
+def test_the_advice_names_all_keys_to_ignore_and_keeps_a_turns_own_weight(build_on):
+    turns = [user("p"), answer("o", weight=0), user(), answer()]
+    scored = [{"messages": turns, "weight": 2}, PAIR | {"chosen": "r", "rejected": "s"}]
+    with pytest.raises(InputError, match=r"ignore_keys=\[chosen,id,rejected,weight\]"):
+        build_on(scored, "data.ignore_keys=[id]")
+    job, _ = build_on(scored, "data.ignore_keys=[chosen,id,rejected,weight]")
+    assert shown(job) == ["u:p a:o " + SHORT, SHORT]
+
+
+def test_a_config_from_before_keys_were_refused_still_builds(build_on):
+    with pytest.warns(OnwardWarning, match="older one, so these are ignored: images, label"):
+        job, _ = build_on([PAIR | {"images": ["a"]}, PAIR | {"label": 3}], "~data.ignore_keys")
     assert shown(job) == [SHORT, SHORT]
 
 

@@ -8,7 +8,7 @@ import transformers
 from text_support import build, write_model
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from onward.errors import InputError
+from onward.errors import InputError, OnwardWarning
 
 CONTROLS = ["<eos>", "<bos>", "<user>", "<bot>", "<end>", "<done>", "<part>"]
 EACH, DONE = "{% for m in messages %}", "{% endfor %}"
@@ -221,6 +221,7 @@ def test_a_thought_is_learned_under_any_of_its_keys_or_in_tags(build_with, name)
     thoughtful = [answer(**{key: "hm"}) for key in ("reasoning_content", "reasoning", "thinking")]
     thoughtful += [answer(f"<think>{gap}hm{gap}</think>{gap}{gap}r")]
     thoughtful += [answer("hm\n</think>\n\nr")] if gap else []
+    thoughtful += [answer("<think>hm</think>r", reasoning_content="hm")]
     talks = [[user("p"), answer("o", loss=False, thinking="old"), user(), a] for a in thoughtful]
     job = build_with(name, talks)
     assert texts(job) == [FAMILIES[name].with_thought] * len(talks)
@@ -256,4 +257,19 @@ def test_the_date_is_the_configs_and_not_todays(build_with):
 
 def test_an_endless_conversation_is_refused(build_with):
     with pytest.raises(InputError, match="item 1: it has more than 1,000 messages"):
-        build_with("llama", [[user(), answer()] * 501])
+        texts(build_with("llama", [[user(), answer()] * 501]))
+
+
+def test_a_conversation_has_no_rows_beyond_the_length_limit(build_with):
+    job = build_with("qwen", [[user(), answer()] * 50], "data.max_length=60")
+    assert len(job.data.dataset) == 2
+    with pytest.warns(OnwardWarning, match="1 of 1 training examples are cut .* 0 of them lose"):
+        job.data.dataset.check("training")
+
+
+def test_what_the_template_refuses_can_be_left_out(build_with):
+    talks = [[user(), answer("<think>a</think>r", thinking="b")], [user(), answer()]]
+    with pytest.raises(InputError, match="item 1: .*one thought in <think> and another"):
+        texts(build_with("glm", talks))
+    with pytest.warns(OnwardWarning, match="1 of 2 examples are left out"):
+        assert len(texts(build_with("glm", talks, "data.skip_bad=true"))) == 1

@@ -211,7 +211,7 @@ def test_a_template_of_ones_own_is_used_and_its_refusals_are_named(folder, tmp_p
     job, _ = build_on(folder, tmp_path, records[:1], template)
     assert learned(job) == ("a -> b<|eos|>", " b<|eos|>")
     with pytest.raises(InputError, match="own.jsonl, line 2: .*no system"):
-        build_on(folder, tmp_path, records, template)
+        build_on(folder, tmp_path, records, template)[1].fit()
 
 
 @pytest.mark.parametrize("fault", ["pickle", "named pickle", "code", "no tokenizer", "torn"])
@@ -299,7 +299,7 @@ def test_sharded_ranks_write_the_adapter_that_one_process_does(folder, tmp_path)
     [
         ("lora.rank=0", "lora.rank"),
         ("lora.modules=[q_proj,v_prj]", "no 'v_prj'. Did you mean 'v_proj'"),
-        ("lora.modules=[mlp]", "lora.modules: .*LlamaMLP"),
+        ("lora.modules=[mlp]", "lora.modules: .*LlamaMLP is not supported"),
         ("lora.base_dtype=int8", "float32 or bfloat16"),
         ("model.date=tomorrow", "model.date must be a date"),
         ("model.thinking=maybe", "model.thinking must be true or false"),

@@ -37,11 +37,12 @@ def load_conversations(config: Any) -> tuple[list[Conversation], list[Conversati
             "finetune needs your examples: data.path=FILE.jsonl. To try it on Python's own "
             "docstrings, run: python -m onward.recipes.finetune.docstrings FILE.jsonl"
         )
-    ignored = OmegaConf.select(config, "data.ignore_keys") or []
+    ignored = OmegaConf.select(config, "data.ignore_keys") or OmegaConf.create([])
     read = partial(
         read_conversations,
         ignore_keys=[*map(str, ignored if OmegaConf.is_list(ignored) else [ignored])],
         skip_bad=bool(settings.flag(config, "data.skip_bad")),
+        lenient="ignore_keys" not in config.data,  # The runs of such a config must still open.
     )
     conversations, notes = read(path)
     if other := settings.path(config, "data.validation_path"):
@@ -123,10 +124,10 @@ def build(config: Any, place: Callable[[nn.Module], nn.Module]) -> Job:
     lora.turn_dropout_on(model)
 
     max_length = min(max_length, context_of(model) or max_length)
-    data = Data(Examples(train, chat, max_length), collate_fn=collate)
-    validation = (
-        Data(Examples(held_out, chat, max_length), collate_fn=collate) if held_out else None
-    )
+    skip_bad = bool(settings.flag(config, "data.skip_bad"))
+    examples = partial(Examples, chat=chat, max_length=max_length, skip_bad=skip_bad)
+    data = Data(examples(train), collate_fn=collate)
+    validation = Data(examples(held_out), collate_fn=collate) if held_out else None
     job = Job(
         TrainState(model, settings.adamw(config, model)),
         loss_fn,

@@ -46,11 +46,11 @@ class Chat:
             raise InputError(f"On a trial conversation, {error}") from None
         self.stop_tokens: set[int] = declared | {*self._tokens(self._template.stop)[-1:]}
 
-    def rows(self, messages: Sequence[Message]) -> list[list[int]]:
+    def rows(self, messages: Sequence[Message], max_length: int) -> list[list[int]]:
         """The places of the answers to learn, in groups that one row of tokens can hold.
 
         That is one group, unless the template changes earlier turns as the conversation goes on.
-        Qwen 3's drops their thoughts, for one.
+        Qwen 3's drops their thoughts, for one. The rows end once a prompt fills `max_length`.
         """
         if len(messages) > MAX_MESSAGES:
             raise InputError(f"it has more than {MAX_MESSAGES:,} messages, which is the limit.")
@@ -64,6 +64,8 @@ class Chat:
         for index in answers:
             prompt, reply = self._template.exchange(messages[: index + 1])
             if not rows or not prompt.startswith(so_far):
+                if rows and len(self._tokens(prompt)) >= max_length:
+                    break
                 rows.append([])
             rows[-1].append(index)
             so_far = prompt + reply
@@ -101,7 +103,12 @@ class Chat:
         read, both = self._tokens(prompt, after), self._tokens(prompt + reply, after)
         if both[: len(read)] == read:
             return read, both[len(read) :]
-        return read, self._tokens(reply, after=self._template.stop)
+        # Some tokenizers put a space before any text that follows a control token.
+        stop = self._template.stop
+        line_end, both = self._tokens("\n", after=stop), self._tokens("\n" + reply, after=stop)
+        if both[: len(line_end)] == line_end:
+            return read, both[len(line_end) :]
+        return read, self._tokens(reply, after=stop)
 
     def _tokens(self, text: str, after: str = "") -> list[int]:
         """`after` is the control token before `text`, or a tokenizer may begin with a space."""

@@ -8,7 +8,7 @@ from pathlib import Path
 from xxhash import xxh3_64_intdigest
 
 from onward.errors import InputError, some, warn
-from onward.recipes.finetune.forms import FORMS, Message, Reader
+from onward.recipes.finetune.forms import FORMS, Message, Reader, RefusedKeys
 from onward.recipes.finetune.records import read_records
 
 _MARKS = 'as by "label": false, "loss": false or "weight": 0'
@@ -22,26 +22,37 @@ class Conversation:
 
 
 def read_conversations(
-    path: Path, *, ignore_keys: Collection[str] = (), skip_bad: bool = False
+    path: Path, *, ignore_keys: Collection[str] = (), skip_bad: bool = False, lenient: bool = False
 ) -> tuple[list[Conversation], list[str]]:
-    """Those that have something to learn, and notes on what else the file holds."""
+    """Those that have something to learn, and notes on what else the file holds.
+
+    `lenient` ignores the keys that would be refused, with a warning.
+    """
     reader, conversations, problems, unwanted = Reader(ignore_keys), [], [], 0
+    refused: set[str] = set()
     for origin, record in read_records(path):
         try:
             messages = reader.messages(record)
         except InputError as error:
             problems.append(f"{origin}: {error}")
+            refused.update(error.keys if isinstance(error, RefusedKeys) else ())
             continue
         if any(message.learned for message in messages):
             conversations.append(Conversation(messages, origin))
         else:
             unwanted += 1
 
+    to_ignore = sorted({*ignore_keys, *refused})
+    if refused and lenient:
+        warn(f"{problems[0]} This config is an older one, so these are ignored: {some(to_ignore)}.")
+        return read_conversations(path, ignore_keys=to_ignore, lenient=True)
     count = f"{len(problems):,} of {len(problems) + len(conversations) + unwanted:,} examples"
-    if problems and not conversations:
-        raise InputError(problems[0])
-    if problems and not skip_bad:
-        raise InputError(f"{problems[0]} data.skip_bad=true leaves out the {count} that are bad.")
+    if problems and not (skip_bad and conversations):
+        advice = [f"'data.ignore_keys=[{','.join(to_ignore)}]' trains without those keys."]
+        advice = advice if refused else []
+        if conversations:
+            advice.append(f"data.skip_bad=true leaves out the {count} that are bad.")
+        raise InputError(" ".join([problems[0], *advice]))
     if problems:
         warn(f"{count} are left out. The first is {problems[0]}")
     if unwanted and not conversations:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -15,12 +17,34 @@ from onward.recipes.finetune.conversations import Conversation
 class Examples:
     """The conversations' rows, tokenised as they are used, so that they need little memory."""
 
-    def __init__(self, conversations: list[Conversation], chat: Chat, max_length: int) -> None:
+    def __init__(
+        self, conversations: list[Conversation], chat: Chat, max_length: int, *, skip_bad: bool
+    ) -> None:
         self.conversations, self.chat, self.max_length = conversations, chat, max_length
-        self._rows: list[tuple[Conversation, list[int]]] = []
-        for conversation in conversations:
-            with _naming(conversation):
-                self._rows += [(conversation, row) for row in chat.rows(conversation.messages)]
+        self._skip_bad = skip_bad
+
+    @cached_property
+    def _rows(self) -> list[tuple[Conversation, list[int]]]:
+        """Found on first use, which `onward generate` never makes."""
+        rows, problems = [], []
+        for conversation in self.conversations:
+            try:
+                with _naming(conversation):
+                    groups = self.chat.rows(conversation.messages, self.max_length)
+                    if self._skip_bad:  # The template may refuse it.
+                        self.chat.encode(conversation.messages, groups[-1])
+            except InputError as error:
+                if not self._skip_bad:
+                    raise
+                problems.append(error)
+            else:
+                rows += [(conversation, group) for group in groups]
+        if problems and not rows:
+            raise problems[0]
+        if problems:
+            count = f"{len(problems):,} of {len(self.conversations):,} examples"
+            warn(f"{count} are left out. The first is {problems[0]}")
+        return rows
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -35,19 +59,24 @@ class Examples:
 
     def check(self, name: str) -> None:
         """Fail on a bad example now rather than mid-run, and say what the length limit cuts."""
-        cut, lost = [], 0
-        for conversation, row in self._rows:
-            _, labels = self._encode(conversation, row)
-            if any(label != IGNORED for label in labels[self.max_length :]):
+        cut, lost, total = [], 0, 0
+        for _, rows in groupby(self._rows, lambda row: id(row[0])):
+            answers, has_loss, is_cut = 0, False, False
+            for conversation, row in rows:
+                _, labels = self._encode(conversation, row)
+                answers += len(row)
+                has_loss |= any(label != IGNORED for label in labels[: self.max_length])
+                is_cut |= any(label != IGNORED for label in labels[self.max_length :])
+            if is_cut or answers < sum(message.learned for message in conversation.messages):
                 cut.append(conversation.origin)
-                lost += all(label == IGNORED for label in labels[: self.max_length])
+            lost, total = lost + (not has_loss), total + 1
         limit = f"{self.max_length} tokens (data.max_length, or the model's own limit)"
-        if lost and lost == len(self):
+        if lost == total:
             raise InputError(f"No {name} example has any of its answer within {limit}.")
         if cut:
             warn(
-                f"{len(cut)} of {len(self)} {name} examples are cut to {limit}, and {lost} of them "
-                f"lose their whole answer: {some(dict.fromkeys(cut), 3)}."
+                f"{len(cut)} of {total} {name} examples are cut to {limit}, and {lost} of them "
+                f"lose their whole answer: {some(cut, 3)}."
             )
 
 

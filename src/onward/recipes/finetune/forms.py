@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Collection
+from itertools import product
 from typing import Any, NamedTuple
 
 from onward.errors import InputError, some, suggest
@@ -16,24 +17,25 @@ FORMS = (
 THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 _TURN_LISTS = ("messages", "conversations", "conversation")
-_ANSWER_KEYS = ("completion", "output", "response")
-_PAIRS = (
-    ("prompt", "completion"),
-    *((question, answer) for question in ("instruction", "query") for answer in _ANSWER_KEYS),
-    *((question, answer) for question in ("prompt", "input") for answer in _ANSWER_KEYS),
-)
+_QUESTION_KEYS = ("instruction", "query", "question", "problem", "prompt", "input")
+_ANSWER_KEYS = ("completion", "output", "response", "solution", "answer")
+_PAIRS = (("prompt", "completion"), *product(_QUESTION_KEYS, _ANSWER_KEYS))
+_MODES = ("on", "off", "true", "false", "none", "low", "medium", "high")
+"""Some files say under "reasoning" how much the model was to think, and not what it thought."""
 _ROLES = ("system", "user", "assistant")
 _OTHER_ROLE_NAMES = {"developer": "system", "human": "user"} | dict.fromkeys(
     ("gpt", "chatgpt", "bot", "model"), "assistant"
 )
 _TOOL_ROLE = re.compile(r"(tool|function)([_-]\w+)?|observations?|ipython")
-_SWITCHES = ("weight", "loss", "loss_scale", "loss_weight", "sample_weight", "train", "training")
+_SWITCHES: tuple[str, ...] = ("weight", "loss", "loss_scale", "loss_weight", "loss_mask")
+_SWITCHES += ("sample_weight", "train", "training")
+_OFF = ("0", "0.0", "false")
 _VERDICTS = ("label", "kto_tag")
 _UNSUPPORTED = {
     r"((ref|teacher)_)?(image|audio|video)s?(_(url|path)s?)?|objects": "only text can be learned",
     r"tools|functions|tool_calls|function_call": "tool calls are not supported",
     r"chosen|rejected(_\w+)?|(positive|negative)_messages": "preferences can't be learned",
-    r"mask|masked|loss_mask|train(ing)?_detail": 'an answer is left out only by "loss": false',
+    r"mask|masked|train(ing)?_detail": 'an answer is left out only by "loss": false',
     r"documents|chat_template_kwargs": "the template gets only the messages, and model.thinking",
 }
 _ANY_UNSUPPORTED = re.compile("|".join(_UNSUPPORTED))
@@ -46,6 +48,14 @@ class Message(NamedTuple):
     content: str
     learned: bool = False
     thought: str = ""
+
+
+class RefusedKeys(InputError):
+    """The record would do without these keys."""
+
+    def __init__(self, message: str, *keys: str) -> None:
+        super().__init__(message)
+        self.keys = keys
 
 
 class Reader:
@@ -82,10 +92,12 @@ class Reader:
 
     def _open(self, record: dict[str, Any]) -> dict[str, Any]:
         fields = {key: value for key, value in record.items() if key not in self._ignored}
-        for key in [*filter(_ANY_UNSUPPORTED.fullmatch, fields)]:
-            if _is_given(decoded(fields.pop(key))):
-                reason = next(why for keys, why in _UNSUPPORTED.items() if re.fullmatch(keys, key))
-                raise InputError(f'it has "{key}", but {reason}. {_to_ignore(key)}')
+        unsupported = {
+            key: fields.pop(key) for key in [*filter(_ANY_UNSUPPORTED.fullmatch, fields)]
+        }
+        if keys := [key for key, value in unsupported.items() if _says_something(key, value)]:
+            reason = next(why for kind, why in _UNSUPPORTED.items() if re.fullmatch(kind, keys[0]))
+            raise RefusedKeys(f'it has "{keys[0]}", but {reason}.', *keys)
         return fields
 
     def _dialogue(self, fields: dict[str, Any]) -> list[Message]:
@@ -97,20 +109,25 @@ class Reader:
             return messages
         for question, answer in _PAIRS:
             if question in fields and answer in fields:
-                asked = self._question(fields, question)
+                asked = self._question(fields, question, is_whole=(question, answer) == _PAIRS[0])
                 return asked + self._side(fields, answer, "assistant")
         raise InputError(f"this example has the keys {some(map(repr, fields))}. {FORMS}.")
 
-    def _question(self, fields: dict[str, Any], key: str) -> list[Message]:
+    def _question(self, fields: dict[str, Any], key: str, *, is_whole: bool) -> list[Message]:
+        """A prompt with a completion `is_whole`: any other question is only its source."""
         asked = [message._replace(learned=False) for message in self._side(fields, key, "user")]
-        # Alpaca's instruction is about its "input", and Dolly's about its "context". A prompt
-        # has often been made from them already.
-        is_instruction = key == "instruction"
-        for name in ("input", "context") if is_instruction else ("input",):
+        # Alpaca's instruction is about its "input", and Dolly's about its "context".
+        for name in ("input",) if is_whole else ("input", "context"):
             more = self._optional_text(fields, name)
-            if more and (is_instruction or not any(more in m.content for m in asked)):
+            if more and (key == "instruction" or not any(more in m.content for m in asked)):
                 last = asked.pop() if asked else Message("user", "")
                 asked.append(last._replace(content="\n".join(filter(None, (last.content, more)))))
+        question = "\n".join(message.content for message in asked)
+        for name in () if is_whole else _QUESTION_KEYS:
+            other = self._optional_text(fields, name)
+            parts = question.split("\n")
+            if other not in question and not (question and all(part in other for part in parts)):
+                raise RefusedKeys(f'it has two questions, "{key}" and "{name}".', name)
         return asked
 
     def _side(self, fields: dict[str, Any], key: str, role: str) -> list[Message]:
@@ -131,17 +148,23 @@ class Reader:
         if not all(isinstance(turn, dict) for turn in turns):
             pairs = ", or of [question, answer] pairs" if key == "history" else ""
             raise InputError(f'"{key}" must be a list of {{"role": ..., "content": ...}}{pairs}.')
-        return [message for turn in turns for message in self._turn(self._open(turn))]
+        return [message for turn in turns for message in self._turn(turn)]
 
-    def _turn(self, fields: dict[str, Any]) -> list[Message]:
-        before = []
+    def _turn(self, turn: dict[str, Any]) -> list[Message]:
+        fields, before = self._open(turn), []
+        if _word(turn.get("weight")) in _OFF:  # Ignoring the records' weights mustn't undo this.
+            fields["weight"] = turn["weight"]
+        if _word(fields.pop("channel", "final")) != "final":
+            raise RefusedKeys('a message has a "channel". Give a thought as "thinking".', "channel")
         if "assistant" in fields and "role" not in fields:  # A question and its answer in one.
             asker = "human" if "human" in fields else "user"
             before = [Message("user", self._text(fields.pop(asker, None), asker))]
             _add_system(before, self._optional_text(fields, "system"), "system")
             role, key = "assistant", "assistant"
+        elif "role" not in fields and "from" not in fields:
+            raise InputError(f'a message has the keys {some(map(repr, fields))}, and no "role".')
         else:
-            role = _role(fields.pop("role" if "role" in fields else "from", ""))
+            role = _role(fields.pop("role" if "role" in fields else "from"))
             key = "value" if "value" in fields and "content" not in fields else "content"
         switches = _switches(fields)
         content = self._text(fields.pop(key, None), key)
@@ -150,7 +173,8 @@ class Reader:
         else:
             # Many files give every turn a weight, and mean only the answers'.
             if on := next((name for name in switches if switches[name] and name != "weight"), None):
-                raise InputError(f'a {role} message has "{on}" on, but only answers are learned.')
+                problem = f'a {role} message has "{on}" on, but only answers are learned.'
+                raise RefusedKeys(problem, on)
             message = Message(role, content)
         self.unread_keys.update(fields)
         return [*before, message]
@@ -170,7 +194,8 @@ class Reader:
         return self._text(value, key) if _is_given(value) else ""
 
     def _thought(self, fields: dict[str, Any]) -> str:
-        texts = {key: self._optional_text(fields, key) for key in THOUGHT_KEYS}
+        keys = [key for key in THOUGHT_KEYS if key in fields and _word(fields[key]) not in _MODES]
+        texts = {key: self._optional_text(fields, key) for key in keys}
         thoughts = {key: text for key, text in texts.items() if text.strip()}
         if len({*thoughts.values()}) > 1:
             raise InputError(f"its {some(map(repr, thoughts))} differ. Keep one of them.")
@@ -178,6 +203,8 @@ class Reader:
 
     def _part(self, fields: dict[str, Any], key: str) -> str:
         kind = fields.pop("type", "text")
+        if kind == "text" and "text" not in fields:
+            fields["text"] = fields.pop("value", None)
         if not isinstance(fields.get("text"), str) or kind in THOUGHT_KEYS:
             raise InputError(f'"{key}" must be text, but has a part of the type {kind!r}.')
         if off := next((name for name, on in _switches(fields).items() if not on), None):
@@ -187,8 +214,11 @@ class Reader:
         return text
 
 
-def _to_ignore(key: str) -> str:
-    return f"To train without it, add 'data.ignore_keys=[{key}]'."
+def _says_something(key: str, value: Any) -> bool:
+    """Of a key that is not supported. An empty list or a mask that is off changes nothing."""
+    if key.startswith("mask"):
+        return _is_given(value) and _word(value) not in _OFF
+    return value is False or _is_given(decoded(value))
 
 
 def _is_given(value: Any) -> bool:
@@ -211,7 +241,7 @@ def _add_system(messages: list[Message], text: str, key: str) -> None:
     if text and not present:
         messages.insert(0, Message("system", text))
     elif text.strip() and text.strip() not in present:
-        raise InputError(f'its "{key}" differs from its system message. {_to_ignore(key)}')
+        raise RefusedKeys(f'its "{key}" differs from its system message.', key)
 
 
 def _switches(fields: dict[str, Any]) -> dict[str, bool]:
@@ -222,7 +252,7 @@ def _switches(fields: dict[str, Any]) -> dict[str, bool]:
         word = _word(value)
         number = float(word) if _NUMBER.fullmatch(word) else {"false": 0, "true": 1}.get(word)
         if number not in (0, 1):
-            raise InputError(f'"{key}" must be 0 or 1, not {_shown(value)}. {_to_ignore(key)}')
+            raise RefusedKeys(f'"{key}" must be 0 or 1, not {_shown(value)}.', key)
         switches[key] = number == 1
     return switches
 
@@ -236,8 +266,7 @@ def _verdicts(fields: dict[str, Any]) -> list[bool]:
             verdicts.append(word == "true")
             del fields[key]
         elif _NUMBER.fullmatch(word) or not isinstance(fields[key], str):
-            shown = _shown(fields[key])
-            raise InputError(f'"{key}" must be true or false, not {shown}. {_to_ignore(key)}')
+            raise RefusedKeys(f'"{key}" must be true or false, not {_shown(fields[key])}.', key)
     return verdicts
 
 

@@ -1,5 +1,6 @@
 """Low-rank adapters, through peft."""
 
+import re
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -38,7 +39,8 @@ def add_adapter(config: Any, model: Any) -> Any:
     try:
         wrapper = get_peft_model(model, lora, revision=settings.text(config, "model.revision"))
     except ValueError as error:
-        raise InputError(f"lora.modules: {str(error).partition('(')[0].strip()}") from None
+        cause = re.sub(r"(?s)\(.*\) (?=is not supported)", " ", str(error)).partition(". ")[0]
+        raise InputError(f"lora.modules: {cause}. Name linear layers.") from None
     # peft keeps them in a set, whose order in adapter_config.json would vary from start to start.
     used: Any = wrapper.peft_config["default"]
     used.target_modules = sorted(used.target_modules)

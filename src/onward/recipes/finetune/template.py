@@ -69,6 +69,7 @@ class Template:
         self._writes_thoughts = _THOUGHT in self._render(with_key, thinking=True)
         self._has_thoughts = (
             self._writes_thoughts
+            or _OPEN in controls
             or _THOUGHT not in self._render([*inline, _QUESTION], ask=True, thinking=True)
             or bool(_OPEN_AT_END.search(self._render([_QUESTION], ask=True, thinking=True)))
         )
@@ -84,7 +85,7 @@ class Template:
             raise InputError(
                 'an answer has a thought ("reasoning_content", "reasoning" or "thinking"), and the '
                 "chat template has no place for one. Write it into the answer, or train without "
-                f"it: 'data.ignore_keys=[{','.join(THOUGHT_KEYS)}]'."
+                f"it: '++data.ignore_keys=[{','.join(THOUGHT_KEYS)}]'."
             )
         thinks, turns = bool(thought.strip()), [*map(self._turn, messages)]
         prompt = self._render(turns[:-1], ask=True, thinking=thinks)
@@ -139,14 +140,19 @@ class Template:
 
     def _thought_and_rest(self, message: Message) -> tuple[str, str]:
         """An answer may begin with its thought. Any other mention of the tags is mere text."""
-        if message.role == "assistant" and self._has_thoughts and not message.thought:
-            before, tag, after = message.content.partition(_CLOSE)
-            if tag and before.lstrip().startswith(_OPEN):
-                return before.lstrip().removeprefix(_OPEN), after
-            # What a model wrote after a prompt that opened the thought has no opening tag.
-            on_its_own_line = before.endswith("\n") and after.startswith("\n")
-            if tag and _OPEN not in before and (self._prompt_opens_thought or on_its_own_line):
-                return before, after
+        before, tag, after = message.content.partition(_CLOSE)
+        if not (tag and message.role == "assistant" and self._has_thoughts):
+            return message.thought, message.content
+        if before.lstrip().startswith(_OPEN):
+            thought = before.lstrip().removeprefix(_OPEN)
+            if message.thought and thought.strip() not in ("", message.thought.strip()):
+                raise InputError(f"an answer has one thought in {_OPEN} and another under a key.")
+            return message.thought or thought, after
+        # What a model wrote after a prompt that opened the thought has no opening tag.
+        on_its_own_line = before.endswith("\n") and after.startswith("\n")
+        is_thought = _OPEN not in before and (self._prompt_opens_thought or on_its_own_line)
+        if is_thought and not message.thought:
+            return before, after
         return message.thought, message.content
 
     def _turn(self, message: Message) -> dict[str, str]:
