@@ -1,6 +1,7 @@
 import contextlib
 import gc
 import os
+from pathlib import Path
 
 # Before torch loads, and inherited by every process that a test starts: the suite runs in parallel.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
@@ -11,7 +12,10 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )
-if os.path.exists("/sys/class/net/lo"):  # noqa: PTH110
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")])
+)
+if Path("/sys/class/net/lo").exists():
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
 import pytest

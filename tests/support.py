@@ -41,6 +41,11 @@ def run(*command, code=0, timeout=240, **options):
     return output
 
 
+def importing_from(folder):
+    """The environment for a process that needs the modules in `folder`."""
+    return os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"}
+
+
 def onward(*arguments, **options):
     """The command, in a process of its own."""
     return run(*ONWARD, *arguments, **options)

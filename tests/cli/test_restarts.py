@@ -61,7 +61,7 @@ if "ONWARD_SUPERVISOR" in os.environ:
 )
 def test_which_ends_are_followed_by_a_restart(job, ends, code, said):
     Path("sitecustomize.py").write_text(STAND_IN)
-    environment = os.environ | {"PYTHONPATH": str(Path.cwd()), "ENDS": ends}
+    environment = support.importing_from(Path.cwd()) | {"ENDS": ends}
     printed = forked.onward("train", job, "run_dir=run", "--restarts=4", env=environment, code=code)
     assert said in printed if said else not printed
     assert len(Path("starts").read_text()) == len(ends.split())

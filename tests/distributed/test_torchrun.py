@@ -1,6 +1,5 @@
 """Jobs under torchrun itself."""
 
-import os
 import signal
 import sys
 from pathlib import Path
@@ -34,7 +33,7 @@ def test_two_nodes_finish_a_job_in_which_a_worker_was_killed(tmp_path):
     (tmp_path / "train.py").write_text(KILLED_ONCE)
     options = ["--nnodes=2", "--nproc-per-node=1", "--max-restarts=3", "--local-addr=127.0.0.1"]
     options += ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{ranks.free_port()}"]
-    environment = os.environ | {"PYTHONPATH": str(Path(toy.__file__).parent)}
+    environment = support.importing_from(Path(toy.__file__).parent)
     agents = [
         support.start(
             *TORCHRUN, *options, "--rdzv-id=test", "train.py", cwd=tmp_path, env=environment

@@ -1,6 +1,5 @@
 """The three text recipes on two ranks, in one launch, since starting the ranks costs the most."""
 
-import os
 import sys
 from pathlib import Path
 
@@ -36,7 +35,7 @@ def test_two_ranks_resume_exactly_and_agree_with_one(tmp_path):
     write_text(tmp_path / "text.txt")
     write_model(tmp_path / "model")
     example.write(tmp_path / "orders.jsonl", 40)
-    environment = os.environ | {"PYTHONPATH": str(support.ROOT / "tests")}
+    environment = support.importing_from(support.ROOT / "tests")
     support.run(*support.torchrun(2), __file__, tmp_path, env=environment)
 
     for recipe, overrides in recipes(tmp_path).items():
