@@ -8,7 +8,8 @@ from pathlib import Path
 from xxhash import xxh3_64_intdigest
 
 from onward.errors import InputError, some, warn
-from onward.recipes.finetune.forms import FORMS, Message, Reader, RefusedKeys
+from onward.recipes.finetune.forms import FORMS, Message, Reader
+from onward.recipes.finetune.marks import RefusedKeys
 from onward.recipes.finetune.records import read_records
 
 _MARKS = 'as by "label": false, "loss": false or "weight": 0'

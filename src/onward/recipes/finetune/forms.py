@@ -1,13 +1,21 @@
 """From a record to its messages: the forms of OpenAI, Alpaca, ShareGPT and ms-swift."""
 
 import json
-import math
 import re
 from collections.abc import Collection
 from itertools import product
 from typing import Any, NamedTuple
 
 from onward.errors import InputError, some, suggest
+from onward.recipes.finetune.marks import (
+    RefusedKeys,
+    as_word,
+    is_given,
+    is_off,
+    refuse_unsupported,
+    take_switches,
+    take_verdicts,
+)
 from onward.recipes.finetune.records import decoded
 
 FORMS = (
@@ -27,19 +35,6 @@ _OTHER_ROLE_NAMES = {"developer": "system", "human": "user"} | dict.fromkeys(
     ("gpt", "chatgpt", "bot", "model"), "assistant"
 )
 _TOOL_ROLE = re.compile(r"(tool|function)([_-]\w+)?|observations?|ipython")
-_SWITCHES: tuple[str, ...] = ("weight", "loss", "loss_scale", "loss_weight", "loss_mask")
-_SWITCHES += ("sample_weight", "train", "training")
-_OFF = ("0", "0.0", "false")
-_VERDICTS = ("label", "kto_tag")
-_UNSUPPORTED = {
-    r"((ref|teacher)_)?(image|audio|video)s?(_(url|path)s?)?|objects": "only text can be learned",
-    r"tools|functions|tool_calls|function_call": "tool calls are not supported",
-    r"chosen|rejected(_\w+)?|(positive|negative)_messages": "preferences can't be learned",
-    r"mask|masked|train(ing)?_detail": 'an answer is left out only by "loss": false',
-    r"documents|chat_template_kwargs": "the template gets only the messages, and model.thinking",
-}
-_ANY_UNSUPPORTED = re.compile("|".join(_UNSUPPORTED))
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.IGNORECASE)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -48,14 +43,6 @@ class Message(NamedTuple):
     content: str
     learned: bool = False
     thought: str = ""
-
-
-class RefusedKeys(InputError):
-    """The record would do without these keys."""
-
-    def __init__(self, message: str, *keys: str) -> None:
-        super().__init__(message)
-        self.keys = keys
 
 
 class Reader:
@@ -81,7 +68,7 @@ class Reader:
             raise InputError("there is no answer to learn: no message has the role 'assistant'.")
         if not (last := messages[answers[-1]]).thought:
             messages[answers[-1]] = last._replace(thought=self._thought(fields))
-        if not all([*_switches(fields).values(), *_verdicts(fields)]):
+        if not all([*take_switches(fields).values(), *take_verdicts(fields)]):
             messages = [message._replace(learned=False) for message in messages]
         if messages[0].learned:
             raise InputError("the first message is an answer. Put a question before it.")
@@ -92,18 +79,13 @@ class Reader:
 
     def _open(self, record: dict[str, Any]) -> dict[str, Any]:
         fields = {key: value for key, value in record.items() if key not in self._ignored}
-        unsupported = {
-            key: fields.pop(key) for key in [*filter(_ANY_UNSUPPORTED.fullmatch, fields)]
-        }
-        if keys := [key for key, value in unsupported.items() if _says_something(key, value)]:
-            reason = next(why for kind, why in _UNSUPPORTED.items() if re.fullmatch(kind, keys[0]))
-            raise RefusedKeys(f'it has "{keys[0]}", but {reason}.', *keys)
+        refuse_unsupported(fields)
         return fields
 
     def _dialogue(self, fields: dict[str, Any]) -> list[Message]:
-        if key := next((key for key in _TURN_LISTS if _is_given(fields.get(key))), None):
+        if key := next((key for key in _TURN_LISTS if is_given(fields.get(key))), None):
             messages = self._turns(fields.pop(key), key)
-            answer = next((key for key in _ANSWER_KEYS if _is_given(fields.get(key))), None)
+            answer = next((key for key in _ANSWER_KEYS if is_given(fields.get(key))), None)
             if answer and messages and messages[-1].role == "user":
                 messages += self._side(fields, answer, "assistant")
             return messages
@@ -136,7 +118,7 @@ class Reader:
         return [Message(role, self._text(value, key), role == "assistant")]
 
     def _history(self, fields: dict[str, Any]) -> list[Message]:
-        if not _is_given(history := decoded(fields.pop("history", None))):
+        if not is_given(history := decoded(fields.pop("history", None))):
             return []
         if isinstance(history, list) and all(isinstance(p, list) and len(p) == 2 for p in history):
             history = [{"user": question, "assistant": answer} for question, answer in history]
@@ -152,9 +134,9 @@ class Reader:
 
     def _turn(self, turn: dict[str, Any]) -> list[Message]:
         fields, before = self._open(turn), []
-        if _word(turn.get("weight")) in _OFF:  # Ignoring the records' weights mustn't undo this.
+        if is_off(turn.get("weight")):  # Ignoring the records' weights mustn't undo this.
             fields["weight"] = turn["weight"]
-        if _word(fields.pop("channel", "final")) != "final":
+        if as_word(fields.pop("channel", "final")) != "final":
             raise RefusedKeys('a message has a "channel". Give a thought as "thinking".', "channel")
         if "assistant" in fields and "role" not in fields:  # A question and its answer in one.
             asker = "human" if "human" in fields else "user"
@@ -166,7 +148,7 @@ class Reader:
         else:
             role = _role(fields.pop("role" if "role" in fields else "from"))
             key = "value" if "value" in fields and "content" not in fields else "content"
-        switches = _switches(fields)
+        switches = take_switches(fields)
         content = self._text(fields.pop(key, None), key)
         if role == "assistant":
             message = Message(role, content, all(switches.values()), self._thought(fields))
@@ -191,10 +173,10 @@ class Reader:
 
     def _optional_text(self, fields: dict[str, Any], key: str) -> str:
         value = fields.pop(key, None)
-        return self._text(value, key) if _is_given(value) else ""
+        return self._text(value, key) if is_given(value) else ""
 
     def _thought(self, fields: dict[str, Any]) -> str:
-        keys = [key for key in THOUGHT_KEYS if key in fields and _word(fields[key]) not in _MODES]
+        keys = [key for key in THOUGHT_KEYS if key in fields and as_word(fields[key]) not in _MODES]
         texts = {key: self._optional_text(fields, key) for key in keys}
         thoughts = {key: text for key, text in texts.items() if text.strip()}
         if len({*thoughts.values()}) > 1:
@@ -207,27 +189,15 @@ class Reader:
             fields["text"] = fields.pop("value", None)
         if not isinstance(fields.get("text"), str) or kind in THOUGHT_KEYS:
             raise InputError(f'"{key}" must be text, but has a part of the type {kind!r}.')
-        if off := next((name for name, on in _switches(fields).items() if not on), None):
+        if off := next((name for name, on in take_switches(fields).items() if not on), None):
             raise InputError(f'a part of "{key}" has "{off}" off. Mark the whole message instead.')
         text: str = fields.pop("text")
         self.unread_keys.update(fields)
         return text
 
 
-def _says_something(key: str, value: Any) -> bool:
-    """Of a key that is not supported. An empty list or a mask that is off changes nothing."""
-    if key.startswith("mask"):
-        return _is_given(value) and _word(value) not in _OFF
-    return value is False or _is_given(decoded(value))
-
-
-def _is_given(value: Any) -> bool:
-    """pandas writes NaN for an empty cell."""
-    return bool(value) and not (isinstance(value, float) and math.isnan(value))
-
-
 def _role(value: Any) -> str:
-    role = str(value).strip().lower()
+    role = as_word(value)
     role = _OTHER_ROLE_NAMES.get(role, role)
     if _TOOL_ROLE.fullmatch(role):
         raise InputError(f"a message has the role {role!r}, but tool calls are not supported.")
@@ -242,37 +212,3 @@ def _add_system(messages: list[Message], text: str, key: str) -> None:
         messages.insert(0, Message("system", text))
     elif text.strip() and text.strip() not in present:
         raise RefusedKeys(f'its "{key}" differs from its system message.', key)
-
-
-def _switches(fields: dict[str, Any]) -> dict[str, bool]:
-    """The keys that turn the loss on or off, with their values."""
-    switches = {}
-    for key in filter(fields.__contains__, _SWITCHES):
-        value = fields.pop(key)
-        word = _word(value)
-        number = float(word) if _NUMBER.fullmatch(word) else {"false": 0, "true": 1}.get(word)
-        if number not in (0, 1):
-            raise RefusedKeys(f'"{key}" must be 0 or 1, not {_shown(value)}.', key)
-        switches[key] = number == 1
-    return switches
-
-
-def _verdicts(fields: dict[str, Any]) -> list[bool]:
-    """KTO's files say whether an answer is a good one. A label that is a word is a mere note, but
-    a number may be a verdict, a score or a class."""
-    verdicts = []
-    for key in filter(fields.__contains__, _VERDICTS):
-        if (word := _word(fields[key])) in ("true", "false"):
-            verdicts.append(word == "true")
-            del fields[key]
-        elif _NUMBER.fullmatch(word) or not isinstance(fields[key], str):
-            raise RefusedKeys(f'"{key}" must be true or false, not {_shown(fields[key])}.', key)
-    return verdicts
-
-
-def _word(value: Any) -> str:
-    return str(value).strip().lower()
-
-
-def _shown(value: Any) -> str:
-    return (json.dumps(value) if isinstance(value, float) else str(value))[:40]
