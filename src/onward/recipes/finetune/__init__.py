@@ -113,7 +113,7 @@ class BeforeTraining(Callback):
 def build(config: Any, place: Callable[[nn.Module], nn.Module]) -> Job:
     train, held_out, notes = load_conversations(config)
     max_length = settings.whole(config, "data.max_length", least=2)
-    dropout = bool(settings.flag(config, "model.dropout"))
+    dropout = settings.setting(config, "model.dropout", "true or false", lambda v: type(v) is bool)
     with_lora = OmegaConf.select(config, "lora.rank") is not None
 
     model, chat = load_model(config, frozen=with_lora)

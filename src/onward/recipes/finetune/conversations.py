@@ -49,8 +49,9 @@ def read_conversations(
         return read_conversations(path, ignore_keys=to_ignore, lenient=True)
     count = f"{len(problems):,} of {len(problems) + len(conversations) + unwanted:,} examples"
     if problems and not (skip_bad and conversations):
-        advice = [f"'data.ignore_keys=[{','.join(to_ignore)}]' trains without those keys."]
-        advice = advice if refused else []
+        advice = []
+        if refused:
+            advice.append(f"'data.ignore_keys=[{','.join(to_ignore)}]' trains without those keys.")
         if conversations:
             advice.append(f"data.skip_bad=true leaves out the {count} that are bad.")
         raise InputError(" ".join([problems[0], *advice]))

@@ -1,9 +1,6 @@
 """Conversations as a dataset, and its batches."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -12,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from onward.errors import InputError, some, warn
 from onward.recipes.finetune.chat import IGNORED, Chat
 from onward.recipes.finetune.conversations import Conversation
+from onward.recipes.language.naming import naming
 
 
 class Examples:
@@ -24,27 +22,31 @@ class Examples:
         self._skip_bad = skip_bad
 
     @cached_property
-    def _rows(self) -> list[tuple[Conversation, list[int]]]:
-        """Found on first use, which `onward generate` never makes."""
-        rows, problems = [], []
+    def _usable(self) -> list[tuple[Conversation, list[list[int]]]]:
+        """Each conversation with its rows. Found on first use, which generating never makes."""
+        usable, problems = [], []
         for conversation in self.conversations:
             try:
-                with _naming(conversation):
-                    groups = self.chat.rows(conversation.messages, self.max_length)
-                    if self._skip_bad:  # The template may refuse it.
-                        self.chat.encode(conversation.messages, groups[-1])
+                with naming(conversation.origin):
+                    rows = self.chat.rows(conversation.messages, self.max_length)
+                if self._skip_bad:  # The template may refuse it.
+                    self._encode(conversation, rows[-1])
             except InputError as error:
                 if not self._skip_bad:
                     raise
                 problems.append(error)
             else:
-                rows += [(conversation, group) for group in groups]
-        if problems and not rows:
+                usable.append((conversation, rows))
+        if problems and not usable:
             raise problems[0]
         if problems:
             count = f"{len(problems):,} of {len(self.conversations):,} examples"
             warn(f"{count} are left out. The first is {problems[0]}")
-        return rows
+        return usable
+
+    @cached_property
+    def _rows(self) -> list[tuple[Conversation, list[int]]]:
+        return [(conversation, row) for conversation, rows in self._usable for row in rows]
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -54,22 +56,19 @@ class Examples:
         return torch.tensor(tokens[: self.max_length]), torch.tensor(labels[: self.max_length])
 
     def _encode(self, conversation: Conversation, row: list[int]) -> tuple[list[int], list[int]]:
-        with _naming(conversation):
+        with naming(conversation.origin):
             return self.chat.encode(conversation.messages, row)
 
     def check(self, name: str) -> None:
         """Fail on a bad example now rather than mid-run, and say what the length limit cuts."""
-        cut, lost, total = [], 0, 0
-        for _, rows in groupby(self._rows, lambda row: id(row[0])):
-            answers, has_loss, is_cut = 0, False, False
-            for conversation, row in rows:
-                _, labels = self._encode(conversation, row)
-                answers += len(row)
-                has_loss |= any(label != IGNORED for label in labels[: self.max_length])
-                is_cut |= any(label != IGNORED for label in labels[self.max_length :])
-            if is_cut or answers < sum(message.learned for message in conversation.messages):
+        cut, lost, total = [], 0, len(self._usable)
+        for conversation, rows in self._usable:
+            labels = [self._encode(conversation, row)[1] for row in rows]
+            answers = sum(message.learned for message in conversation.messages)
+            has_every_answer = sum(map(len, rows)) == answers
+            if not has_every_answer or any(_has_loss(row[self.max_length :]) for row in labels):
                 cut.append(conversation.origin)
-            lost, total = lost + (not has_loss), total + 1
+            lost += not any(_has_loss(row[: self.max_length]) for row in labels)
         limit = f"{self.max_length} tokens (data.max_length, or the model's own limit)"
         if lost == total:
             raise InputError(f"No {name} example has any of its answer within {limit}.")
@@ -80,15 +79,11 @@ class Examples:
             )
 
 
+def _has_loss(labels: list[int]) -> bool:
+    return any(label != IGNORED for label in labels)
+
+
 def collate(examples: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     """Attention is causal, so padding on the right needs no mask, and any token will do."""
     tokens, labels = map(list, zip(*examples, strict=True))
     return pad_sequence(tokens, True), pad_sequence(labels, True, IGNORED)
-
-
-@contextmanager
-def _naming(conversation: Conversation) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{conversation.origin}: {error}") from None

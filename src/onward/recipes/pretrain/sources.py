@@ -1,8 +1,6 @@
 """From `data.sources` to packed rows, to train on and to hold out."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -12,6 +10,7 @@ from torch.utils.data import Subset
 from onward.data import Documents, Packed
 from onward.errors import InputError, suggest
 from onward.recipes.language import settings
+from onward.recipes.language.naming import naming
 from onward.recipes.pretrain.cache import named_files, tokenized
 from onward.recipes.pretrain.default_texts import DEFAULT_TEXTS
 from onward.recipes.pretrain.vocabulary import Vocabulary
@@ -41,7 +40,7 @@ class _Entry:
 def load_sources(config: Any, vocabulary: Vocabulary) -> dict[str, Source]:
     context, sources = settings.whole(config, "model.context", least=2), {}
     for name, entry in _entries(config).items():
-        with _naming(name):
+        with naming(f"data.sources.{name}"):
             rows = Packed(_documents(name, entry, vocabulary), context)
             _check_tokens(rows, vocabulary)
             # Rows follow the order of the data, so the last ones are mostly its end.
@@ -60,7 +59,7 @@ def _entries(config: Any) -> dict[str, _Entry]:
     entries = {}
     for name, keys in given.items():
         if keys is not None:
-            with _naming(name):
+            with naming(f"data.sources.{name}"):
                 entries[str(name)] = _entry(name, keys)
     if not any(entry.weight > 0 and entry.held_out < 1 for entry in entries.values()):
         raise InputError(
@@ -104,11 +103,3 @@ def _check_tokens(rows: Packed, vocabulary: Vocabulary) -> None:
                 f"It has the token {largest:,}, and the tokenizer has only {vocabulary.size:,}. "
                 "Name the one that made these files as data.tokenizer."
             )
-
-
-@contextmanager
-def _naming(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"data.sources.{name}: {error}") from None
